@@ -1,0 +1,1 @@
+"""Slides, tissue, tiles, shards, feature files, tables, annotations, splits and storage."""

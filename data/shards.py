@@ -1,0 +1,108 @@
+"""A slide's tiles as stored results: the survey of its tissue, and WebDataset tars in pieces."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from gigamil.data.grid import Grid, TilingConfig
+from gigamil.data.isolation import isolated
+from gigamil.data.store import Entry, Store, digest, write_bytes, writing
+from gigamil.data.tiling import cut_tiles, survey_slide
+
+PICTURE_NAME = "tissue.jpg"
+
+
+@dataclass(frozen=True)
+class SlideTiles:
+    """Names one slide's tiles. Every stage gets their pixels through `read_piece`."""
+
+    store: Store
+    path: Path
+    identity: str
+    config: TilingConfig
+    listed_mpp: float | None = None
+    decoder: str = "cpu"
+
+    @property
+    def survey(self) -> Entry:
+        settings = self.config.model_dump(include={"mpp", "size", "slide_mpp", "min_tissue"})
+        return self.store.entry("surveys", slide=self.identity, listed=self.listed_mpp, **settings)
+
+    @property
+    def pixels_key(self) -> str:
+        """Stands for the tiles' content, however they are divided into tars."""
+        return digest([self.survey.key, self.decoder])
+
+    @property
+    def tars(self) -> Entry:
+        return self.store.entry("tiles", pixels=self.pixels_key, piece=self.config.piece_tiles)
+
+    def run_survey(self) -> None:
+        survey = isolated(survey_slide, self.path, self.config, self.listed_mpp)
+        write_bytes(self.survey.folder / PICTURE_NAME, survey.picture)
+        self.survey.commit({"cells": survey.cells}, grid=survey.grid, tiles=len(survey.cells))
+
+    def grid(self) -> Grid:
+        return Grid(**self.survey.record()["grid"])
+
+    def coords(self) -> np.ndarray:
+        return self.grid().coords(self.survey.arrays()["cells"])
+
+    def pieces(self) -> list[np.ndarray]:
+        """Tile indices, split between read blocks so that no block is decoded twice."""
+        blocks = self.survey.arrays()["cells"] // self.grid().block
+        order = np.lexsort(blocks.T)
+        block_starts = np.flatnonzero(np.diff(blocks[order], axis=0).any(axis=1)) + 1
+        cuts = [0]
+        for start in block_starts:
+            if start - cuts[-1] >= self.config.piece_tiles:
+                cuts.append(start)
+        return [np.sort(piece) for piece in np.split(order, cuts[1:])]
+
+    def tar_path(self, piece: int) -> Path:
+        return self.tars.folder / f"{piece:05}.tar"
+
+    def read_piece(self, piece: int, indices: np.ndarray) -> list[bytes]:
+        """The piece's JPEGs, from its tar if there is one; else cut, and stored if so set."""
+        if self.has_piece(piece):
+            return _read_tar(self.tar_path(piece))
+        tiles = self.cut(indices)
+        if self.config.keep:
+            # No slide id in a sample's key: WebDataset would split it at a dot.
+            prefix = self.pixels_key[:12]
+            keys = [f"{prefix}_{index:07}" for index in indices]
+            _write_tar(self.tar_path(piece), keys, tiles, self.coords()[indices])
+        return tiles
+
+    def cut(self, indices: np.ndarray) -> list[bytes]:
+        cells = self.survey.arrays()["cells"][indices]
+        return isolated(cut_tiles, self.path, self.grid(), cells, self.decoder)
+
+    def has_piece(self, piece: int) -> bool:
+        return self.tar_path(piece).exists()
+
+    def run_piece(self, piece: int) -> None:
+        if not self.has_piece(piece):
+            self.read_piece(piece, self.pieces()[piece])
+
+    def finish(self) -> None:
+        pieces = range(len(self.pieces()))
+        if all(map(self.has_piece, pieces)):
+            shards = [self.tar_path(piece).name for piece in pieces]
+            self.tars.commit(shards=shards, tiles=self.survey.record()["tiles"])
+
+
+def _write_tar(path: Path, keys: list[str], tiles: list[bytes], coords: np.ndarray) -> None:
+    from webdataset import TarWriter  # It imports torch, which planning does without.
+
+    with writing(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
+        for key, tile, (x, y) in zip(keys, tiles, coords.tolist(), strict=True):
+            tar.write({"__key__": key, "jpg": tile, "json": {"x": x, "y": y}})
+
+
+def _read_tar(path: Path) -> list[bytes]:
+    from webdataset.tariterators import tar_file_iterator
+
+    with path.open("rb") as file:
+        return [m["data"] for m in tar_file_iterator(file) if m["fname"].endswith(".jpg")]

@@ -1,0 +1,1 @@
+"""Finding slide files and reading their pixels."""

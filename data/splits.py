@@ -1,0 +1,115 @@
+"""Cross-validation folds, by patient and stratified by class or event."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from gigamil.data.cohort import Case
+from gigamil.data.errors import InputError, Problems, some_of
+from gigamil.data.settings import Location, Settings
+
+ROLES = ("train", "val", "test")
+VALIDATION_ONE_IN = 5
+
+
+class CVConfig(Settings):
+    folds: int = Field(4, ge=2, le=1000)
+    seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field((0,), min_length=1)
+    splits: Location | None = None
+
+    @model_validator(mode="after")
+    def _distinct_seeds(self) -> Self:
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError("seeds must differ")
+        return self
+
+
+@dataclass(frozen=True)
+class Fold:
+    seed: int
+    index: int
+    roles: Mapping[str, str]
+    """The role of each slide id."""
+
+    def slides(self, role: str) -> list[str]:
+        return sorted(slide for slide, theirs in self.roles.items() if theirs == role)
+
+    def without(self, slide_ids: Collection[str]) -> "Fold":
+        kept = {slide: role for slide, role in self.roles.items() if slide not in slide_ids}
+        return Fold(self.seed, self.index, kept)
+
+
+def make_folds(cases: Collection[Case], config: CVConfig) -> list[Fold]:
+    """With a fixed test set the folds rotate the validation set; otherwise the test set."""
+    fixed = {case.patient_id for case in cases if case.fixed_test}
+    if both := sorted(fixed & {case.patient_id for case in cases if not case.fixed_test}):
+        raise InputError(
+            f"cohort.split: patient {some_of(both)} has slides both in and outside the test set; "
+            "put all of a patient's slides on one side"
+        )
+    strata = patient_strata(case for case in cases if not case.fixed_test)
+    for stratum, count in sorted(Counter(strata.values()).items()):
+        if count < config.folds and any(case.outcome.label or stratum == "event" for case in cases):
+            raise InputError(
+                f"only {count} patients{' outside the test set' * bool(fixed)} have '{stratum}', "
+                f"too few for {config.folds} folds; lower cv.folds, or add patients"
+            )
+    folds = []
+    for seed in config.seeds:
+        order = shuffled_by_stratum(strata, seed)
+        for index in range(config.folds):
+            held_out = order[index :: config.folds]
+            roles = dict.fromkeys(order, "train") | dict.fromkeys(fixed, "test")
+            roles |= dict.fromkeys(held_out, "val" if fixed else "test")
+            if not fixed:
+                rest = {patient: strata[patient] for patient in order if roles[patient] == "train"}
+                roles |= dict.fromkeys(draw_validation(rest, seed, index), "val")
+            folds.append(Fold(seed, index, {c.slide_id: roles[c.patient_id] for c in cases}))
+    return folds
+
+
+def patient_strata(cases: Iterable[Case]) -> dict[str, str]:
+    """A patient whose slides differ counts towards the rarest of their classes."""
+    theirs: dict[str, set[str]] = defaultdict(set)
+    for case in cases:
+        theirs[case.patient_id].add(case.outcome.stratum)
+    counts = Counter(stratum for strata in theirs.values() for stratum in strata)
+    return {p: min(strata, key=lambda s: (counts[s], s)) for p, strata in theirs.items()}
+
+
+def shuffled_by_stratum(strata: Mapping[str, str], *seed: int) -> list[str]:
+    """Every n-th patient of this order is a stratified sample."""
+    patients = sorted(strata)
+    order = np.random.default_rng(seed).permutation(len(patients))
+    return sorted((patients[i] for i in order), key=lambda patient: strata[patient].casefold())
+
+
+def draw_validation(strata: Mapping[str, str], seed: int, index: int) -> list[str]:
+    groups: dict[str, list[str]] = defaultdict(list)
+    for patient in shuffled_by_stratum(strata, seed, index + 1):
+        groups[strata[patient]].append(patient)
+    return [
+        patient
+        for group in groups.values()
+        if len(group) > 1
+        for patient in group[: max(1, round(len(group) / VALIDATION_ONE_IN))]
+    ]
+
+
+def check_folds(folds: Iterable[Fold], cases: Mapping[str, Case], classes: Iterable[str]) -> None:
+    """Each fold must be able to learn every class (or from events), choose an epoch, and test."""
+    problems = Problems()
+    for fold in folds:
+        learnt = {cases[slide].outcome.stratum for slide in fold.slides("train")}
+        lacking = [f"training slide with '{s}'" for s in classes or ["event"] if s not in learnt]
+        lacking += [f"{role} slide" for role in ("val", "test") if not fold.slides(role)]
+        if lacking:
+            problems.append(
+                f"fold {fold.index} has no {' and no '.join(lacking)}: there are too few patients "
+                "for these folds"
+            )
+    problems.raise_any()

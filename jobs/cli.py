@@ -1,0 +1,82 @@
+"""The `gigamil` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from gigamil.data.errors import InputError
+from gigamil.jobs import STAGES, run
+
+OK, FAULT, BAD_INPUT, SLIDES_LEFT_OUT, INTERRUPTED = 0, 1, 2, 3, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    # argparse gives up on positionals after an option, as in `run c.yaml --until tile a=1`.
+    args, rest = parser.parse_known_args(argv)
+    if rest and ("overrides" not in args or any(word.startswith("-") for word in rest)):
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    args.overrides = [*getattr(args, "overrides", []), *rest]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return args.command(args)
+    except InputError as error:
+        print(f"gigamil: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except OSError as error:
+        print(f"gigamil: {str(error).splitlines()[-1]}; finished work is kept", file=sys.stderr)
+        return FAULT
+    except KeyboardInterrupt:
+        print("gigamil: interrupted; run it again to go on from here", file=sys.stderr)
+        return INTERRUPTED
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="gigamil",
+        description="From whole-slide images and a label table to cross-validated MIL models.",
+        epilog="Exit status: 0 done, 2 bad input, 3 done with slides left out.",
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    configured = argparse.ArgumentParser(add_help=False)
+    configured.add_argument("config", type=Path, metavar="CONFIG", help="the run's YAML file")
+    configured.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="as train.epochs=50")
+
+    demo = commands.add_parser("demo", help="build a small synthetic cohort and run it")
+    demo.add_argument("folder", type=Path, nargs="?", default=Path("demo"), metavar="DIR")
+    demo.set_defaults(command=_demo)
+
+    check = commands.add_parser(
+        "check", parents=[configured], help="validate all inputs, print the plan"
+    )
+    check.set_defaults(command=_check)
+
+    running = commands.add_parser("run", parents=[configured], help="tile, embed, select and train")
+    running.add_argument("--until", choices=STAGES[:-1], default=STAGES[-1], help="the last stage")
+    running.set_defaults(command=_run)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> int:
+    return SLIDES_LEFT_OUT if run(args.config, args.overrides, until=args.until).left_out else OK
+
+
+def _check(args: argparse.Namespace) -> int:
+    from gigamil.jobs.check import print_plan
+    from gigamil.jobs.config import load_config
+    from gigamil.jobs.plan import make_plan
+    from gigamil.jobs.terminal import plain_console
+
+    plan = make_plan(load_config(args.config, args.overrides))
+    print_plan(plain_console(), plan)
+    return SLIDES_LEFT_OUT if plan.left_out else OK
+
+
+def _demo(args: argparse.Namespace) -> int:
+    from gigamil.jobs.demo import build_demo
+
+    config = build_demo(args.folder)
+    print(f"Running {config}", flush=True)
+    return SLIDES_LEFT_OUT if run(config).left_out else OK

@@ -1,0 +1,160 @@
+"""A run's YAML file, with KEY=VALUE overrides."""
+
+import copy
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import yaml
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
+
+from gigamil.data.errors import InputError
+from gigamil.data.grid import TilingConfig
+from gigamil.data.outcomes import TaskConfig
+from gigamil.data.rows import CohortConfig
+from gigamil.data.settings import Location, Settings, did_you_mean
+from gigamil.data.splits import CVConfig
+from gigamil.data.weak_labels import WeakConfig
+from gigamil.distributed.cluster import ClusterConfig
+from gigamil.models.encoder_files import EncoderConfig
+from gigamil.models.mil import MODEL_CONFIGS, ModelConfig
+from gigamil.models.recipe import TrainConfig
+from gigamil.models.sp_lnpl import SelectConfig
+
+
+class TrackingConfig(Settings):
+    uri: str | None = None
+
+
+def _model_config(given: Any) -> Any:
+    given = {"name": given} if isinstance(given, str) else given
+    if not isinstance(given, dict):
+        return given
+    name = str(given.get("name"))
+    if name not in MODEL_CONFIGS:
+        known = ", ".join(MODEL_CONFIGS)
+        raise ValueError(f"no model '{name}'{did_you_mean(name, MODEL_CONFIGS)}; there are {known}")
+    return MODEL_CONFIGS[name].model_validate(given)
+
+
+class Config(Settings):
+    name: str | None = Field(None, min_length=1, max_length=200)
+    output: Location
+    store: Location | None = None
+    cohort: CohortConfig
+    task: TaskConfig
+    tiling: TilingConfig = TilingConfig()
+    encoder: EncoderConfig = EncoderConfig()
+    weak: WeakConfig | None = None
+    select: SelectConfig = SelectConfig()
+    models: (
+        tuple[Annotated[SerializeAsAny[ModelConfig], BeforeValidator(_model_config)], ...] | None
+    ) = None
+    cv: CVConfig = CVConfig()
+    train: TrainConfig = TrainConfig()
+    tracking: TrackingConfig = TrackingConfig()
+    cluster: ClusterConfig = ClusterConfig()
+
+    @property
+    def title(self) -> str:
+        return self.name or self.output.name
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if self.models == ():
+            raise ValueError("models: name at least one, or leave the key out")
+        for label, count in Counter(model.label.casefold() for model in self.models or ()).items():
+            if count > 1:
+                raise ValueError(f"models: {count} are called '{label}'; give each its own id")
+        if self.cv.splits and self.cohort.split:
+            raise ValueError("give one of cv.splits and cohort.split")
+        if self.weak and self.cohort.features:
+            if self.weak.method == "finetune":
+                raise ValueError("weak.method: finetune needs slides; with feature files use probe")
+            if self.weak.patches and "encoder" not in self.model_fields_set:
+                raise ValueError("weak.patches: name the encoder that made the feature files")
+        return self
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves typing to the schema: plain YAML reads the label `yes` as true and `010` as 8."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        is_null = node.style is None and node.value in ("", "~", "null")
+        return None if is_null else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(
+                    None, None, f"'{key.value}' is set twice", key.start_mark
+                )
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def load_config(
+    source: str | PathLike[str] | Mapping[str, Any], overrides: Sequence[str] = ()
+) -> Config:
+    """Relative paths start at the file, or for a mapping at the working directory."""
+    if isinstance(source, Mapping):
+        where, base, tree = "config", Path(), copy.deepcopy(dict(source))
+    else:
+        where, base = str(source), Path(source).parent
+        try:
+            tree = _parse(Path(source).read_bytes(), where)
+        except OSError as error:
+            raise InputError(f"{where}: {error.strerror}") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{where}: a config is a mapping with output, cohort and task")
+    for override in overrides:
+        _apply(tree, override)
+    given = {section: value for section, value in tree.items() if value is not None}
+    try:
+        return Config.model_validate(given, context={"base": base})
+    except ValidationError as error:
+        raise InputError(*(f"{where}: {_explain(each)}" for each in error.errors())) from None
+
+
+def _parse(text: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{where}{line}: {error.problem}") from None
+    except yaml.YAMLError:
+        raise InputError(f"{where}: not UTF-8 text; save it as UTF-8") from None
+
+
+def _apply(tree: Any, override: str) -> None:
+    key, equals, value = override.partition("=")
+    if not key or not equals:
+        raise InputError(f"'{override}': write an override as KEY=VALUE, such as train.epochs=50")
+    *parents, last = [int(part) if part.isdigit() else part for part in key.split(".")]
+    try:
+        for part in parents:
+            inner = tree[part] if isinstance(tree, list) else tree.get(part)  # type: ignore[index]
+            if isinstance(tree, list) and isinstance(inner, str):
+                inner = {"name": inner}
+            tree[part] = tree = {} if inner is None else inner
+        tree[last] = _parse(value, f"'{override}'")
+    except (TypeError, IndexError, AttributeError):
+        raise InputError(f"'{override}': the config has no such place as {key}") from None
+
+
+def _explain(error: Any) -> str:
+    place = ".".join(
+        str(part) for part in error["loc"] if part not in ("classification", "survival")
+    )
+    message = re.sub(r"^(Value error, |Input )", "", error["msg"]).replace("tuple", "list")
+    if error["type"] == "missing":
+        message = "is required"
+    elif error["type"].startswith("union_tag"):
+        message = "type should be classification or survival"
+    elif isinstance(error["input"], str) and error["type"] != "value_error":
+        message += f", not '{error['input']}'"
+    return f"{place}: {message}" if place else message

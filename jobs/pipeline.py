@@ -1,0 +1,113 @@
+"""A whole run: the stages in order, then the files under `output`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+
+from gigamil.data.errors import InputError
+from gigamil.data.splits import Fold
+from gigamil.data.store import write_bytes, write_json
+from gigamil.distributed.cluster import Cluster
+from gigamil.jobs import results as tables
+from gigamil.jobs.check import print_left_out, print_notes
+from gigamil.jobs.config import Config
+from gigamil.jobs.dispatch import Dispatcher
+from gigamil.jobs.export import export_model
+from gigamil.jobs.feature_stages import SlideResults, prepare_feature_files, prepare_slides
+from gigamil.jobs.plan import make_plan
+from gigamil.jobs.report import render_report
+from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
+from gigamil.jobs.terminal import Meter, chatter_to
+from gigamil.jobs.tracking import Tracker
+from gigamil.jobs.training_stage import plan_folds, train
+
+LOG_NAME = "run.log"
+
+
+@dataclass(frozen=True)
+class RunResult:
+    output: Path
+    left_out: dict[str, str]
+    """The reason for each slide that was not used."""
+    seconds: dict[str, float]
+    """For each stage that had work to do."""
+    summary: dict[str, Any] | None
+    """As in summary.json; None if the run stopped before training."""
+
+
+def run_pipeline(config: Config, until: str) -> RunResult:
+    plan = make_plan(config, until)
+    plan.identities.save()
+    folder, results, summary = config.output / "results", SlideResults(), None
+    with chatter_to(config.output / LOG_NAME) as console, Cluster(config.cluster) as cluster:
+        print_notes(console, plan)
+        dispatcher = Dispatcher(plan, cluster, Meter(console))
+        try:
+            views = _prepare_bags(dispatcher, results)
+        except InputError:
+            tables.write_csv(folder / "slides.csv", tables.slide_rows(plan, results))
+            raise
+        slides = tables.slide_rows(plan, results)
+        tables.write_csv(folder / "slides.csv", slides)
+        if plan.reaches("train"):
+            summary = _train_and_record(dispatcher, results, views, slides)
+            _print_table(console, summary)
+        print_left_out(console, plan)
+        if not dispatcher.meter.seconds:
+            console.print("Everything was stored already; nothing was computed.")
+        console.print(f"Results: {folder}")
+    return RunResult(config.output, plan.left_out, dispatcher.meter.seconds, summary)
+
+
+def _prepare_bags(dispatcher: Dispatcher, results: SlideResults) -> list[FoldTiles]:
+    plan = dispatcher.plan
+    (prepare_slides if plan.config.cohort.slides else prepare_feature_files)(dispatcher, results)
+    plan.check_remaining()
+    # A run that stops early may have no folds; then one classifier serves all slides.
+    folds = plan.folds or [Fold(0, 0, dict.fromkeys(plan.cases, "test"))]
+    views = [FoldTiles(fold) for fold in folds]
+    if plan.reaches("train") and all(model.bag == "all" for model in plan.models):
+        return views
+    if plan.weak:
+        score_tiles(dispatcher, results, views)
+    if plan.reaches("select"):
+        plan.require_scores()
+        select_tiles(dispatcher, results, views)
+    plan.check_remaining()
+    return views
+
+
+def _train_and_record(
+    dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles], slides: list[dict]
+) -> dict[str, Any]:
+    plan, folder = dispatcher.plan, dispatcher.plan.config.output / "results"
+    runs = plan_folds(dispatcher, results, views)
+    tracker, trained = Tracker(plan, runs), {}
+    with tracker.recording():
+        for result in train(dispatcher, runs):
+            trained[result.job.title] = result
+            tracker.log_fold(result)
+        folds = [trained[run.job.title] for run in runs]
+        summary = tables.summarise(plan, folds, dispatcher.meter.seconds)
+        tables.write_csv(folder / "splits.csv", tables.split_rows(plan))
+        tables.write_csv(folder / "predictions.csv", tables.prediction_rows(folds))
+        write_json(folder / "summary.json", summary)
+        write_bytes(folder / "report.html", render_report(summary, slides).encode())
+        for theirs in tables.by_model(folds).values():
+            export_model(dispatcher, results, theirs)
+        names = ("slides.csv", "splits.csv", "predictions.csv", "summary.json", "report.html")
+        tracker.finish(summary, [folder / name for name in names])
+    return summary
+
+
+def _print_table(console: Console, summary: dict[str, Any]) -> None:
+    header, *rows = tables.metric_table(summary)
+    table = Table(*header, box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*row)
+    console.print("\nTest metrics, mean ± sd over folds and seeds")
+    console.print(table)
+    console.print()

@@ -1,0 +1,104 @@
+"""From features to each fold's weak classifier, tile scores and selected tiles."""
+
+from dataclasses import dataclass, field, replace
+
+from gigamil.data.bags import Selection
+from gigamil.data.errors import InputError
+from gigamil.data.splits import Fold
+from gigamil.data.store import Entry
+from gigamil.jobs.dispatch import Dispatcher
+from gigamil.jobs.feature_stages import SlideResults, network_of
+from gigamil.models.scoring import NetworkPass, ProbeScoring, Selecting
+from gigamil.models.weak_fitting import AnnotatedSlide, WeakFitting
+
+
+@dataclass
+class FoldTiles:
+    """One fold's view of its slides. Folds that share a classifier share the stored results."""
+
+    fold: Fold
+    fitting: WeakFitting | None = None
+    scores: dict[str, Entry] = field(default_factory=dict)
+    selections: dict[str, Selection] = field(default_factory=dict)
+
+
+def score_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles]) -> None:
+    plan = dispatcher.plan
+    fittings = {}
+    for view in views:
+        view.fitting = _fitting(dispatcher, results, view.fold)
+        fittings[view.fitting.entry] = view.fitting
+    unfitted = [fitting for entry, fitting in fittings.items() if not entry.exists()]
+    dispatcher.per_cohort("weak", unfitted, "classifiers")
+    width = plan.descriptions[next(iter(plan.cases))]["width"]
+    probes: dict[Entry, tuple[str, ProbeScoring]] = {}
+    passes: dict[Entry, tuple[str, NetworkPass]] = {}
+    for view in views:
+        assert view.fitting
+        classifier, network = view.fitting.entry, view.fitting.network
+        is_probe = view.fitting.config.method == "probe"
+        if is_probe and (theirs := classifier.record()["width"]) != width:
+            raise InputError(
+                f"encoder: it gives {theirs} features and the feature files have {width}; "
+                "name the encoder that made them"
+            )
+        for slide in view.fold.roles:
+            if is_probe:
+                features = results.features[slide]
+                entry = plan.store.entry("scores", features=features.key, weak=classifier.key)
+                probes[entry] = slide, ProbeScoring(features, classifier, entry)
+            else:
+                assert network
+                tiles, tuned = results.tiles[slide], replace(network, classifier=classifier)
+                entry = plan.store.entry("scores", pixels=tiles.pixels_key, network=tuned.identity)
+                passes[entry] = slide, NetworkPass(tiles, tuned, entry)
+            view.scores[slide] = entry
+    dispatcher.per_slide("score", [job for entry, job in probes.items() if not entry.exists()])
+    unscored = [job for entry, job in passes.items() if not entry.exists()]
+    dispatcher.per_piece("score", unscored, gpu=True)
+
+
+def _fitting(dispatcher: Dispatcher, results: SlideResults, fold: Fold) -> WeakFitting:
+    plan, weak = dispatcher.plan, dispatcher.plan.weak
+    assert weak
+    config, patches = weak.config, weak.patches_for(fold)
+    files = plan.backbone or (plan.encoder if patches else None)
+    network = network_of(dispatcher, files) if files else None
+    slides = {
+        slide: AnnotatedSlide(
+            results.features[slide], results.tiles.get(slide), weak.annotations.get(slide), negative
+        )
+        for slide, negative in weak.slides_for(fold).items()
+    }
+    is_probe = config.method == "probe"
+    entry = plan.store.entry(
+        "weak",
+        settings=config.model_dump(exclude={"patches", "annotations", "table", "backbone"}),
+        tile=[plan.config.tiling.mpp, plan.config.tiling.size],
+        network=network and network.identity,
+        patches=[(patch.name, weak.hashes[patch.path]) for patch in patches],
+        slides=[
+            [
+                each.features.key if is_probe else each.tiles and each.tiles.pixels_key,
+                each.annotations and weak.hashes[each.annotations],
+                each.negative,
+            ]
+            for each in slides.values()
+        ],
+    )
+    return WeakFitting(entry, config, plan.config.tiling, network, patches, slides)
+
+
+def select_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles]) -> None:
+    plan, config = dispatcher.plan, dispatcher.plan.config.select
+    jobs: dict[Entry, tuple[str, Selecting]] = {}
+    for view in views:
+        for slide in view.fold.without(plan.failed).roles:
+            features, scores = results.features[slide], view.scores.get(slide)
+            entry = plan.store.entry(
+                "selections", features=features.key, scores=scores and scores.key, settings=config
+            )
+            view.selections[slide] = Selection(entry)
+            jobs[entry] = slide, Selecting(features, scores, config, entry)
+    missing = [job for entry, job in jobs.items() if not entry.exists()]
+    dispatcher.per_slide("select", missing, gpu=True)

@@ -1,0 +1,120 @@
+"""Folds × seeds × models: their keys, their training and their metrics."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from gigamil.data.cohort import Case
+from gigamil.data.splits import ROLES, Fold
+from gigamil.distributed.folds import train_folds
+from gigamil.jobs.dispatch import Dispatcher
+from gigamil.jobs.feature_stages import SlideResults
+from gigamil.jobs.selection_stages import FoldTiles
+from gigamil.models.mil import ModelConfig, Sizes
+from gigamil.models.tasks import Scored, fit_task
+from gigamil.models.training import Example, FoldJob
+from gigamil.models.weak_fitting import WeakFitting
+
+
+@dataclass(frozen=True)
+class FoldRun:
+    fold: Fold
+    job: FoldJob
+    fitting: WeakFitting | None
+
+
+@dataclass(frozen=True)
+class FoldResult(FoldRun):
+    test: Scored
+    metrics: dict[str, float | None]
+    val_metrics: dict[str, float | None]
+    calibration: dict[str, Any]
+    history: list[dict[str, float]]
+    best_epoch: int
+
+
+def plan_folds(
+    dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles]
+) -> list[FoldRun]:
+    models = dispatcher.plan.models
+    return [_fold_run(dispatcher, results, view, model) for model in models for view in views]
+
+
+def _fold_run(
+    dispatcher: Dispatcher, results: SlideResults, view: FoldTiles, model: ModelConfig
+) -> FoldRun:
+    plan, config, cases = dispatcher.plan, dispatcher.plan.config, dispatcher.plan.cases
+    fold, selected = view.fold.without(plan.failed), model.bag == "selected"
+    task = fit_task(config.task, plan.cohort.classes, [cases[s] for s in fold.slides("train")])
+    train = model.training(config.train)
+    if train.precision == "auto":
+        # These models are too small for bfloat16 to pay on a CPU.
+        hardware = dispatcher.cluster.hardware
+        narrow = hardware.device == "cuda" and hardware.precision == "bfloat16"
+        train = train.model_copy(update={"precision": "bfloat16" if narrow else "float32"})
+    top_k = config.select.top_k if selected else 0
+    sizes = Sizes(plan.descriptions[next(iter(cases))]["width"], task.outputs, task.groups, top_k)
+
+    def example(slide: str) -> Example:
+        tiles, outcome = results.tile_counts[slide], cases[slide].outcome
+        if selected:
+            return Example(view.selections[slide], min(tiles, top_k), outcome)
+        return Example(results.features[slide], tiles, outcome)
+
+    examples = {role: [example(slide) for slide in fold.slides(role)] for role in ROLES}
+    entry = plan.store.entry(
+        "folds",
+        model=model.model_dump(exclude={"id", "train"}),
+        sizes=sizes,
+        train=train,
+        task=task,
+        seed=[fold.seed, fold.index],
+        bags={role: [each.bag.key for each in examples[role]] for role in ROLES},
+        outcomes=[each.outcome for role in ("train", "val") for each in examples[role]],
+    )
+    title = f"{model.label}, seed {fold.seed}, fold {fold.index}"
+    job = FoldJob(entry, title, model, sizes, train, task, (fold.seed, fold.index), examples)
+    return FoldRun(fold, job, view.fitting if selected else None)
+
+
+def train(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:
+    """Gives each result as it is ready: the stored ones first."""
+    cases, waiting = dispatcher.plan.cases, []
+    for run in runs:
+        if run.job.entry.exists():
+            yield _evaluate(run, cases)
+        else:
+            waiting.append(run)
+    if not waiting:
+        return
+    jobs, reported, shown = [run.job for run in waiting], set(), 0.0
+    with dispatcher.meter.stage("train", len(jobs), "folds") as advance:
+        for standing in train_folds(
+            dispatcher.cluster, jobs, dispatcher.plan.store.root / "scratch"
+        ):
+            shares = {
+                index: done / jobs[index].train.epochs for index, done in standing.epochs.items()
+            }
+            progress = sum((shares | dict.fromkeys(standing.finished, 1)).values())
+            advance(progress - shown)
+            shown = progress
+            for index in sorted(standing.finished - reported):
+                reported.add(index)
+                yield _evaluate(waiting[index], cases)
+
+
+def _evaluate(run: FoldRun, cases: Mapping[str, Case]) -> FoldResult:
+    task, logits, record = run.job.task, run.job.entry.arrays(), run.job.entry.record()
+    train, val, test = (
+        Scored([cases[slide] for slide in run.fold.slides(role)], logits[role]) for role in ROLES
+    )
+    calibration = task.calibrate(train, val)
+    return FoldResult(
+        **vars(run),
+        test=test,
+        metrics=task.metrics(test, train, calibration),
+        val_metrics=task.metrics(val, train, calibration),
+        calibration=calibration,
+        history=record["history"],
+        best_epoch=record["best_epoch"],
+    )

@@ -1,0 +1,178 @@
+"""timm and Hugging Face encoders, from RGB bytes to features."""
+
+import json
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from gigamil.data.errors import InputError
+from gigamil.data.jpeg import decode_tiles
+from gigamil.data.store import Entry
+from gigamil.models.encoder_files import CONFIG, PICKLED, PREPROCESSOR, SAFETENSORS
+from gigamil.models.hardware import Hardware
+
+# Small batches stay in a core's cache.
+BATCH_TILES = {"cpu": 8, "cuda": 256}
+
+
+class Encoder(nn.Module):
+    """[B, 3, H, W] in 0..255 to [B, width], with the network's own normalisation."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, network: nn.Module, mean: Sequence[float], std: Sequence[float], side: int | None
+    ) -> None:
+        """`side`: the only image size that the network takes, if it has one."""
+        super().__init__()
+        self.network, self.side = network, side
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1), persistent=False)
+        self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1), persistent=False)
+
+    def forward(self, pixels_BCHW: Tensor) -> Tensor:
+        images = (pixels_BCHW - self.mean) / self.std
+        if self.side and images.shape[-1] != self.side:
+            images = nn.functional.interpolate(images, self.side, mode="bicubic", antialias=True)
+        features = self.network(images.to(next(self.network.parameters()).dtype)).float()
+        # A network without pooling gives tokens, of which the first is the class token.
+        return features[:, 0] if features.ndim == 3 else features.flatten(1)
+
+
+class _TransformersNetwork(nn.Module):
+    def __init__(self, model: Any, has_pooler: bool) -> None:
+        super().__init__()
+        self.model, self.has_pooler = model, has_pooler
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.model(pixel_values=images)
+        pooled = output.get("pooler_output") if self.has_pooler else None
+        if pooled is None and output.last_hidden_state.ndim == 4:
+            return output.last_hidden_state.mean((2, 3))
+        return output.last_hidden_state if pooled is None else pooled
+
+
+def load_encoder(entry: Entry) -> Encoder:
+    settings = entry.record()
+    architecture = json.loads((entry.folder / CONFIG).read_bytes())
+    load = _load_timm if "architecture" in architecture else _load_transformers
+    try:
+        network, mean, std, side = load(entry.folder, architecture, settings["args"])
+    except (
+        *(RuntimeError, ValueError, TypeError, OSError, AttributeError),
+        *(pickle.UnpicklingError, safetensors.SafetensorError),
+    ) as error:
+        raise InputError(
+            f"encoder: '{settings['name']}' does not load ({' '.join(str(error).split())[:300]}); "
+            "check encoder.name, encoder.weights and encoder.args"
+        ) from None
+    return Encoder(network, settings["mean"] or mean, settings["std"] or std, side).eval()
+
+
+Loaded = tuple[nn.Module, Sequence[float], Sequence[float], int | None]
+
+
+def _load_timm(folder: Path, architecture: dict[str, Any], args: dict[str, Any]) -> Loaded:
+    import timm
+
+    args = {"num_classes": 0, **architecture.get("model_args", {}), **args}
+    for name, value in args.items():
+        if name.endswith("_layer") and isinstance(value, str):
+            args[name] = getattr(timm.layers, value, None) or getattr(nn, value, value)
+    network: Any = timm.create_model(architecture["architecture"], **args)
+    if (folder / SAFETENSORS).exists():
+        state = safetensors.torch.load((folder / SAFETENSORS).read_bytes())
+    else:
+        with (folder / PICKLED).open("rb") as file:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+    state = timm.models.clean_state_dict(state.get("state_dict", state.get("model", state)))
+    missing, unused = network.load_state_dict(state, strict=False)
+    # A stray weight outside the classifier means another architecture, and wrong features.
+    heads = network.pretrained_cfg.get("classifier") or ()
+    if wrong := missing + [name for name in unused if not name.startswith(heads)]:
+        raise ValueError(f"{len(wrong)} weights do not fit, such as {wrong[0]}")
+    preset = network.pretrained_cfg | architecture.get("pretrained_cfg", architecture)
+    side = args.get("img_size", preset["input_size"][-1])
+    is_fixed = network.pretrained_cfg.get("fixed_input_size") and not args.get("dynamic_img_size")
+    return network, preset["mean"], preset["std"], side if is_fixed else None
+
+
+def _load_transformers(folder: Path, architecture: dict[str, Any], args: dict[str, Any]) -> Loaded:
+    import transformers
+
+    model, report = transformers.AutoModel.from_pretrained(
+        str(folder), output_loading_info=True, trust_remote_code=False, dtype=torch.float32, **args
+    )
+    if wrong := [name for name in report["missing_keys"] if "pooler" not in name]:
+        raise ValueError(f"{len(wrong)} weights are missing, such as {wrong[0]}")
+    model = getattr(model, "vision_model", model)
+    preset = json.loads((folder / PREPROCESSOR).read_bytes())
+    mean, std = (0.0,) * 3, (1.0,) * 3
+    if preset.get("do_normalize", True):
+        processor = transformers.AutoImageProcessor.from_pretrained(str(folder))
+        mean, std = processor.image_mean, processor.image_std
+    # DINOv2 interpolates its position code, and records a size that it is seldom used at.
+    is_fixed = hasattr(model.config, "patch_size") and "dino" not in model.config.model_type
+    # A pooler that the checkpoint lacks would be a random projection.
+    network = _TransformersNetwork(model, has_pooler=not report["missing_keys"])
+    return network, mean, std, model.config.image_size if is_fixed else None
+
+
+class TileRunner:
+    """Runs a network over JPEG tiles as fast as the hardware allows. It takes the network over."""
+
+    def __init__(self, encoder: Encoder, hardware: Hardware, head: nn.Module | None = None) -> None:
+        self._device = hardware.device
+        fold_batch_norm(encoder.eval())
+        encoder.network.to(getattr(torch, hardware.precision))
+        self._model = nn.Sequential(encoder, head or nn.Identity()).to(self._device)
+        self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    @torch.inference_mode()
+    def __call__(self, tiles: Sequence[bytes]) -> np.ndarray:
+        size, outputs = BATCH_TILES[self._device], []
+        for start in range(0, len(tiles), size):
+            batch = list(tiles[start : start + size])
+            # Kernels are chosen by batch size, so a short batch would round differently.
+            pixels = torch.from_numpy(decode_tiles(batch + batch[:1] * (size - len(batch))))
+            if self._device == "cuda":
+                pixels = pixels.pin_memory().to(self._device, non_blocking=True)
+            outputs.append(self._model(pixels.permute(0, 3, 1, 2))[: len(batch)])
+        return torch.cat(outputs).cpu().numpy()
+
+
+def fold_batch_norm(encoder: Encoder) -> None:
+    """Merges each batch norm into the convolution that it was seen to follow directly."""
+    follows: dict[str, tuple[nn.Conv2d, nn.BatchNorm2d]] = {}
+    made_by: dict[int, tuple[nn.Conv2d, Tensor]] = {}
+    names = {module: name for name, module in encoder.named_modules()}
+
+    def watch(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+        if isinstance(module, nn.Conv2d):
+            made_by[id(output)] = module, output
+        elif isinstance(module, nn.BatchNorm2d) and id(inputs[0]) in made_by:
+            follows[names[module]] = made_by[id(inputs[0])][0], module
+
+    plain = [module for module in names if type(module) in (nn.Conv2d, nn.BatchNorm2d)]
+    if not any(isinstance(module, nn.BatchNorm2d) for module in plain):
+        return
+    hooks = [module.register_forward_hook(watch) for module in plain]
+    probe = torch.rand(1, 3, 96, 96, generator=torch.Generator().manual_seed(0)) * 255
+    with torch.no_grad():
+        expected = encoder(probe)
+        for hook in hooks:
+            hook.remove()
+        for name, (conv, norm) in follows.items():
+            encoder.set_submodule(names[conv], nn.utils.fuse_conv_bn_eval(conv, norm))
+            encoder.set_submodule(name, nn.Identity())
+        if not (encoder(probe) - expected).norm() <= 1e-3 * expected.norm():
+            # Something else reads a convolution's output too.
+            for name, (conv, norm) in follows.items():
+                encoder.set_submodule(names[conv], conv)
+                encoder.set_submodule(name, norm)

@@ -1,0 +1,35 @@
+"""What a worker computes on."""
+
+import ctypes
+import sys
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+Precision = Literal["float32", "bfloat16", "float16"]
+_MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_THRESHOLD = -1, -3
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: Literal["cpu", "cuda"]
+    precision: Precision
+    """The narrowest type that is fast here."""
+
+
+def detect_hardware() -> Hardware:
+    if torch.cuda.is_available():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        return Hardware("cuda", "bfloat16" if native else "float16")
+    # Without these instructions bfloat16 is emulated, and slower than float32.
+    return Hardware("cpu", "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32")
+
+
+def prepare_worker() -> None:
+    """One thread, so that no result depends on the core count, and no page faults per batch."""
+    torch.set_num_threads(1)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MALLOC_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_MALLOC_TRIM_THRESHOLD, 512 << 20)

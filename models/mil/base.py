@@ -1,0 +1,131 @@
+"""The one interface of MIL models.
+
+Tensor names end in their shapes: B bags, N tiles, D features, W model width, C outputs,
+Q queries, H heads.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from gigamil.data.features import Bag
+from gigamil.data.settings import Settings
+from gigamil.models.recipe import TrainConfig
+
+
+class Bags(NamedTuple):
+    """Padded at the end. Padding may hold anything, and changes no output."""
+
+    features_BND: Tensor
+    mask_BN: Tensor
+    """True for a real tile."""
+    microns_BN2: Tensor | None = None
+    """NaN for a bag whose tiles have no known place."""
+    scores_BN: Tensor | None = None
+
+    @classmethod
+    def of(cls, bags: Sequence[Bag], device: torch.device | str = "cpu") -> "Bags":
+        def padded(arrays: list[np.ndarray]) -> Tensor:
+            tensors = [torch.from_numpy(array) for array in arrays]
+            stacked = (
+                tensors[0][None] if len(bags) == 1 else nn.utils.rnn.pad_sequence(tensors, True)
+            )
+            return stacked.to(device, non_blocking=True)
+
+        def or_nan(values: np.ndarray | None, *shape: int) -> np.ndarray:
+            return np.full(shape, np.nan, np.float32) if values is None else values
+
+        return cls(
+            padded([bag.features for bag in bags]),
+            padded([np.ones(len(bag.features), bool) for bag in bags]),
+            padded([or_nan(bag.microns, len(bag.features), 2) for bag in bags]),
+            padded([or_nan(bag.scores, len(bag.features)) for bag in bags]),
+        )
+
+
+class Output(NamedTuple):
+    logits_BC: Tensor
+    attention_BQN: Tensor
+    """The first query is the one behind the prediction."""
+    summary_BW: Tensor
+    """What the model's extra losses need to know of each bag."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a model's extra losses may know of a training step."""
+
+    groups_B: Tensor
+    """Each bag's class, or for survival 1 (early event) or 0 (late). -1 for neither."""
+    warmed_up: bool = True
+    sum_over_workers: Callable[[Tensor], Tensor] = lambda tensor: tensor
+
+
+@dataclass(frozen=True)
+class Sizes:
+    features: int
+    outputs: int
+    groups: int = 2
+    top_k: int = 200
+
+
+class ModelConfig(Settings):
+    recipe: ClassVar[dict[str, Any]] = {}
+    """The training settings of the model's paper."""
+
+    name: str
+    id: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")
+    bag: Literal["all", "selected"] = "all"
+    train: TrainConfig = TrainConfig()
+
+    @property
+    def label(self) -> str:
+        return self.id or self.name
+
+    def training(self, shared: TrainConfig) -> TrainConfig:
+        """The paper's settings, under the run's, under this model's own."""
+        chosen = (each.model_dump(exclude_unset=True) for each in (shared, self.train))
+        return TrainConfig(**self.recipe | next(chosen) | next(chosen))
+
+    def build(self, sizes: Sizes) -> "MILModel":
+        raise NotImplementedError
+
+
+class MILModel(nn.Module):
+    feature_mean: Tensor
+    feature_scale: Tensor
+
+    def __init__(self, sizes: Sizes) -> None:
+        super().__init__()
+        self.register_buffer("feature_mean", torch.zeros(sizes.features))
+        self.register_buffer("feature_scale", torch.ones(sizes.features))
+
+    def inputs(self, bags: Bags) -> Tensor:
+        """The features, standardised if training set that up, and zero at padding."""
+        features_BND = (bags.features_BND - self.feature_mean).mul_(self.feature_scale)
+        return features_BND.masked_fill_(~bags.mask_BN[..., None], 0)
+
+    def forward(self, bags: Bags) -> Output:
+        raise NotImplementedError
+
+    def extra_losses(self, bags: Bags, output: Output, step: Step) -> dict[str, Tensor]:
+        """Weighted terms by name, each a scalar or one value a bag. Called once a step."""
+        return {}
+
+
+def split_heads(x_BNW: Tensor, heads: int) -> Tensor:
+    return x_BNW.unflatten(-1, (heads, -1)).transpose(-2, -3)
+
+
+def merge_heads(x_BHNW: Tensor) -> Tensor:
+    return x_BHNW.transpose(-2, -3).flatten(-2)
+
+
+def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask_BN: Tensor, heads: int) -> Tensor:
+    q, k, v = (split_heads(x_BNW, heads) for x_BNW in (q, k, v))
+    return merge_heads(nn.functional.scaled_dot_product_attention(q, k, v, mask_BN[:, None, None]))

@@ -1,0 +1,145 @@
+"""TOD-MIL (Shao et al., ICCV 2023), on the K selected tiles in order of falling score.
+
+H = ReLU(Linear(features)) + 0.01 · position code                            [K, W]
+C-Trans, L times:  H += Conv(H);  H += MSA(LN(H));  H += MLP(LN(H))          (2)
+IOA-MLP:           H += MLP(LN(H)ᵀ)ᵀ;  H += MLP(LN(H))                       (3)
+BG-Attn:           a = softmax over tiles of logsumexp(Classifier(H))        (6)
+logits = Classifier(Σ a H)                                                   [C]
+IDA task: predict from Σ a H which quarter the share of positive tiles is in (4, 5)
+"""
+
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from pydantic import Field, model_validator
+from torch import Tensor, nn
+from torch.nn import functional
+
+from gigamil.models.mil.base import (
+    Bags,
+    MILModel,
+    ModelConfig,
+    Output,
+    Sizes,
+    Step,
+    masked_attention,
+)
+
+POSITION_CELL_MICRONS = 300.0
+POSITION_WEIGHT = 0.01
+IDA_BINS = 4
+
+
+class TODMILConfig(ModelConfig):
+    recipe: ClassVar[dict[str, Any]] = {
+        "optimizer": "ranger",
+        "learning_rate": 2e-4,
+        "weight_decay": 1e-5,
+        "batch": 2,
+        "patience": 10,
+    }
+
+    name: Literal["tod_mil"] = "tod_mil"
+    bag: Literal["selected"] = "selected"
+    width: int = Field(256, ge=4, multiple_of=4)
+    layers: int = Field(4, ge=0)
+    heads: int = Field(8, ge=1)
+    mlp_width: int = Field(1024, ge=1)
+    channel_mlp_width: int = Field(128, ge=1)
+    ida_weight: float = Field(0.001, ge=0)
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width must be a multiple of heads")
+        return self
+
+    def build(self, sizes: Sizes) -> "TODMIL":
+        return TODMIL(sizes, self)
+
+
+def position_code(microns_BN2: Tensor, width: int) -> Tensor:
+    """Sines and cosines of each tile's cell along x and y; zero where the place is unknown."""
+    cells = torch.floor(microns_BN2 / POSITION_CELL_MICRONS)
+    rates = 10000 ** -(torch.arange(width // 4, device=cells.device) / (width // 4))
+    angles = cells[..., None] * rates
+    return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2).nan_to_num(0)
+
+
+def _mlp(width: int, hidden: int) -> nn.Sequential:
+    return nn.Sequential(
+        nn.LayerNorm(width), nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width)
+    )
+
+
+class CTransLayer(nn.Module):
+    def __init__(self, config: TODMILConfig) -> None:
+        super().__init__()
+        width, self.heads = config.width, config.heads
+        # A Conv1d of kernel 3, as one matrix product over each tile and its two neighbours.
+        self.conv = nn.Linear(3 * width, width)
+        self.norm = nn.LayerNorm(width)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width)
+        self.mlp = _mlp(width, config.mlp_width)
+
+    def forward(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
+        edged = functional.pad(x_BNW * mask_BN[..., None], (0, 0, 1, 1))
+        x_BNW = x_BNW + self.conv(torch.cat([edged[:, :-2], edged[:, 1:-1], edged[:, 2:]], dim=-1))
+        q, k, v = self.qkv(self.norm(x_BNW)).chunk(3, dim=-1)
+        x_BNW = x_BNW + self.out(masked_attention(q, k, v, mask_BN, self.heads))
+        return x_BNW + self.mlp(x_BNW)
+
+
+class OrderAwareMLP(nn.Module):
+    def __init__(self, top_k: int, config: TODMILConfig) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(config.width)
+        self.widen, self.narrow = nn.Linear(top_k, 2 * top_k), nn.Linear(2 * top_k, top_k)
+        self.channels = _mlp(config.width, config.channel_mlp_width)
+
+    def forward(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
+        # Missing ranks count as zeros, so their weights need not be touched.
+        n = x_BNW.shape[1]
+        across_BWN = (self.norm(x_BNW) * mask_BN[..., None]).mT
+        hidden = functional.gelu(
+            functional.linear(across_BWN, self.widen.weight[:, :n], self.widen.bias)
+        )
+        x_BNW = x_BNW + functional.linear(hidden, self.narrow.weight[:n], self.narrow.bias[:n]).mT
+        return x_BNW + self.channels(x_BNW)
+
+
+class TODMIL(MILModel):
+    def __init__(self, sizes: Sizes, config: TODMILConfig | None = None) -> None:
+        super().__init__(sizes)
+        self.config = config = config or TODMILConfig()
+        self.top_k = sizes.top_k
+        self.project = nn.Linear(sizes.features, config.width)
+        self.layers = nn.ModuleList(CTransLayer(config) for _ in range(config.layers))
+        self.order = OrderAwareMLP(sizes.top_k, config)
+        self.classifier = nn.Linear(config.width, sizes.outputs)
+        self.distribution = nn.Linear(config.width, IDA_BINS)
+
+    def forward(self, bags: Bags) -> Output:
+        mask_BN = bags.mask_BN
+        if mask_BN.shape[1] > self.top_k:
+            raise ValueError(f"TOD-MIL reads at most {self.top_k} tiles, not {mask_BN.shape[1]}")
+        x_BNW = self.project(self.inputs(bags)).relu()
+        if bags.microns_BN2 is not None:
+            x_BNW = x_BNW + POSITION_WEIGHT * position_code(bags.microns_BN2, self.config.width)
+        for layer in self.layers:
+            x_BNW = layer(x_BNW, mask_BN)
+        x_BNW = self.order(x_BNW, mask_BN)
+        evidence_BN = self.classifier(x_BNW).logsumexp(dim=-1)
+        attention_BQN = evidence_BN.masked_fill(~mask_BN, -torch.inf).softmax(dim=-1)[:, None]
+        bag_BW = (attention_BQN @ x_BNW)[:, 0]
+        return Output(self.classifier(bag_BW), attention_BQN, bag_BW)
+
+    def extra_losses(self, bags: Bags, output: Output, step: Step) -> dict[str, Tensor]:
+        if bags.scores_BN is None:
+            raise ValueError("TOD-MIL's IDA task needs the tiles' weak scores")
+        positives_B = ((bags.scores_BN > 0) & bags.mask_BN).sum(dim=1)
+        quarter_B = (IDA_BINS * positives_B // bags.mask_BN.sum(dim=1)).clamp(max=IDA_BINS - 1)
+        logits = self.distribution(output.summary_BW.float())
+        loss_B = functional.cross_entropy(logits, quarter_B, reduction="none")
+        return {"ida": self.config.ida_weight * loss_B}

@@ -1,0 +1,141 @@
+"""The units of work between tiles and training bags. Each stores one result, and may be rerun."""
+
+import contextlib
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from gigamil.data.bags import FeatureFile, Selection
+from gigamil.data.errors import SlideError
+from gigamil.data.features import check_bag_size, write_features
+from gigamil.data.shards import SlideTiles
+from gigamil.data.store import Entry, read_arrays, write_arrays
+from gigamil.models import weak
+from gigamil.models.encoder import TileRunner, load_encoder
+from gigamil.models.hardware import Hardware
+from gigamil.models.sp_lnpl import SelectConfig, select_key_instances
+
+
+@dataclass(frozen=True)
+class Network:
+    """An encoder as it is, or as the backbone of a fine-tuned weak classifier."""
+
+    encoder: Entry
+    hardware: Hardware
+    classifier: Entry | None = None
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.encoder.key, self.hardware.precision, self.classifier and self.classifier.key]
+
+    def __call__(self, tiles: Sequence[bytes]) -> np.ndarray:
+        return _runner(self)(tiles)
+
+
+@lru_cache(maxsize=1)
+def _runner(network: Network) -> TileRunner:
+    """Weights load once per worker."""
+    encoder = load_encoder(network.encoder)
+    if network.classifier is None:
+        return TileRunner(encoder, network.hardware)
+    weights = network.classifier.arrays()
+    weak.restore_finetuned(encoder, weights)
+    return TileRunner(encoder, network.hardware, weak.linear_head(weights))
+
+
+@dataclass(frozen=True)
+class NetworkPass:
+    """A network over one slide's tiles, piece by piece, giving its features or its scores."""
+
+    tiles: SlideTiles
+    network: Network
+    entry: Entry
+    file_name: str = ""
+
+    def _part(self, piece: int) -> Path:
+        return self.entry.folder / f"parts-{self.tiles.config.piece_tiles}" / f"{piece:05}"
+
+    def pieces(self) -> list[np.ndarray]:
+        return self.tiles.pieces()
+
+    def has_piece(self, piece: int) -> bool:
+        return self._part(piece).exists()
+
+    def run_piece(self, piece: int) -> None:
+        if self.entry.exists() or self.has_piece(piece):
+            return
+        indices = self.pieces()[piece]
+        outputs = self.network(self.tiles.read_piece(piece, indices))
+        if not np.isfinite(outputs).all():
+            raise SlideError(
+                "the encoder gave NaN or infinite values; try encoder.precision float32"
+            )
+        write_arrays(self._part(piece), {"outputs": outputs})
+
+    def finish(self) -> None:
+        self.tiles.finish()
+        try:
+            if not self.entry.exists():
+                self._join()
+        except FileNotFoundError:
+            if not self.entry.exists():  # Or else another run finished first, and tidied up.
+                raise
+        with contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self._part(0).parent)
+
+    def _join(self) -> None:
+        coords, grid = self.tiles.coords(), self.tiles.grid()
+        pieces = (
+            (indices, read_arrays(self._part(piece))["outputs"])
+            for piece, indices in enumerate(self.pieces())
+        )
+        if self.network.classifier:
+            is_positive = self.network.classifier.arrays()["is_positive"]
+            scores = np.empty(len(coords), np.float32)
+            for indices, logits in pieces:
+                scores[indices] = weak.log_odds(logits, is_positive)
+            self.entry.commit({"scores": scores})
+            return
+        attributes = {
+            "slide_mpp": grid.slide_mpp,
+            "tile_mpp": self.tiles.config.mpp,
+            "patch_size": grid.size,
+            "patch_size_level0": round(grid.span_level0),
+            "encoder": self.network.encoder.record()["name"],
+            "encoder_key": self.network.encoder.key,
+        }
+        width = write_features(self.entry.folder / self.file_name, pieces, coords, attributes)
+        check_bag_size(len(coords), width)
+        self.entry.commit(file=self.file_name, tiles=len(coords), width=width)
+
+
+@dataclass(frozen=True)
+class ProbeScoring:
+    features: FeatureFile
+    classifier: Entry
+    entry: Entry
+
+    def __call__(self) -> None:
+        scores = weak.probe_scores(self.features.load().features, self.classifier.arrays())
+        self.entry.commit({"scores": scores})
+
+
+@dataclass(frozen=True)
+class Selecting:
+    features: FeatureFile
+    scores: Entry | None
+    """None where the feature file brings its own."""
+    config: SelectConfig
+    entry: Entry
+
+    def __call__(self) -> None:
+        bag = self.features.load()
+        if self.scores:
+            bag = replace(bag, scores=self.scores.arrays()["scores"])
+        assert bag.scores is not None
+        chosen = select_key_instances(bag.features, bag.scores, **self.config.model_dump())
+        Selection(self.entry).save(bag, chosen)

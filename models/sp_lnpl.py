@@ -1,0 +1,102 @@
+"""SP-LNPL (Shao et al., ICCV 2023): the top-K tiles, less those whose look-alikes score low.
+
+A tile is ROI when its score is above the slide's median. A super patch is `super_patch` tiles
+that are close in feature space, and it survives when its share of ROI tiles is above
+`roi_threshold`. The result is the best survivors, filled up with the best of the rest.
+"""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+from pydantic import Field
+
+from gigamil.data.settings import Settings
+from gigamil.models.search import nearest, propose, rounding_bound
+
+QUERY_BLOCK = 64
+# Earlier groups of a block take some of a seed's neighbours, so it asks for more than it needs.
+SPARE_FACTOR = 4
+COMPACT_BELOW = 0.8
+
+
+class SelectConfig(Settings):
+    rule: Literal["partition", "neighbourhood"] = "partition"
+    top_k: int = Field(200, ge=1, le=10_000)
+    super_patch: int = Field(50, ge=1, le=2000)
+    roi_threshold: float = Field(0.4, ge=0, le=1)
+
+
+def select_key_instances(
+    features: np.ndarray,
+    scores: np.ndarray,
+    *,
+    top_k: int = 200,
+    super_patch: int = 50,
+    roi_threshold: float = 0.4,
+    rule: str = "partition",
+) -> np.ndarray:
+    """Indices of at most `top_k` tiles, by falling score. `features` is [n, d], `scores` [n]."""
+    SelectConfig.model_validate(
+        {"rule": rule, "top_k": top_k, "super_patch": super_patch, "roi_threshold": roi_threshold}
+    )
+    features, scores = np.asarray(features, np.float32), np.asarray(scores, np.float64)
+    if features.ndim != 2 or scores.shape != features.shape[:1]:
+        raise ValueError(
+            f"need features [n, d] and scores [n], got {features.shape}, {scores.shape}"
+        )
+    if np.isnan(scores).any() or not np.isfinite(features).all():
+        raise ValueError("features must be finite, and scores not NaN")
+    ranking = np.argsort(-scores, kind="stable")
+    if len(scores) <= top_k:
+        return ranking
+    # The lower median: no score lies between it and the mean of the middle two.
+    is_roi = scores > scores[ranking[len(scores) // 2]]
+    features = np.ascontiguousarray(features)
+    survives = np.zeros(len(scores), bool)
+    if rule == "partition":
+        for group in _partition(features, super_patch):
+            survives[group] = is_roi[group].mean() > roi_threshold
+    else:
+        found = 0
+        for tile, group in _neighbourhoods(features, ranking, super_patch):
+            survives[tile] = is_roi[group].mean() > roi_threshold
+            found += survives[tile]
+            if found == top_k:
+                break
+    return best_with_survivors_first(ranking, survives, top_k)
+
+
+def best_with_survivors_first(ranking: np.ndarray, survives: np.ndarray, top_k: int) -> np.ndarray:
+    return ranking[np.sort(np.argsort(~survives[ranking], kind="stable")[:top_k])]
+
+
+def _partition(features: np.ndarray, size: int) -> Iterator[np.ndarray]:
+    """Algorithm 1: the first remaining tile and its nearest remaining tiles, again and again."""
+    bound = rounding_bound(features)
+    base, tiles, remains = features, np.arange(len(features)), np.ones(len(features), bool)
+    while remains.any():
+        if remains.mean() < COMPACT_BELOW:
+            base, tiles, remains = base[remains], tiles[remains], remains[remains]
+        seeds = np.flatnonzero(remains)[:QUERY_BLOCK]
+        proposals = propose(base[seeds], base, SPARE_FACTOR * size + 8)
+        for seed, distances, rows in zip(seeds, *proposals, strict=True):
+            if remains[seed]:
+                remains[seed] = False
+                others = nearest(base[seed], base, (distances, rows), remains, size - 1, bound)
+                remains[others] = False
+                yield tiles[np.append(others, seed)]
+
+
+def _neighbourhoods(
+    features: np.ndarray, order: np.ndarray, size: int
+) -> Iterator[tuple[int, np.ndarray]]:
+    bound, others = rounding_bound(features), np.ones(len(features), bool)
+    for start in range(0, len(order), 4 * QUERY_BLOCK):
+        block = order[start : start + 4 * QUERY_BLOCK]
+        proposals = propose(features[block], features, size + 16)
+        for tile, distances, rows in zip(block, *proposals, strict=True):
+            others[tile] = False
+            found = nearest(features[tile], features, (distances, rows), others, size - 1, bound)
+            others[tile] = True
+            yield tile, np.append(found, tile)

@@ -1,0 +1,181 @@
+"""The one interface of tasks. A task is fitted on a fold's training patients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gigamil.data.cohort import Case
+from gigamil.data.outcomes import Outcome, SurvivalConfig, TaskConfig
+from gigamil.models import metrics
+
+
+@dataclass(frozen=True)
+class Scored:
+    """Some slides, and a model's logits for them."""
+
+    cases: Sequence[Case]
+    logits: np.ndarray
+
+
+class Task(ABC):
+    headline: ClassVar[tuple[str, ...]]
+    """The metrics that it makes sense to average over folds, the main one first."""
+
+    @property
+    @abstractmethod
+    def outputs(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def groups(self) -> int: ...
+
+    @abstractmethod
+    def target(self, outcome: Outcome) -> tuple[int, ...]: ...
+
+    @abstractmethod
+    def group(self, outcome: Outcome) -> int:
+        """The bag's class, for models that keep something per class; -1 for none."""
+
+    @abstractmethod
+    def loss(self, logits_BC: Tensor, targets_BT: Tensor) -> Tensor:
+        """One value a bag."""
+
+    @abstractmethod
+    def rows(self, scored: Scored) -> list[dict[str, Any]]:
+        """The task's columns of predictions.csv."""
+
+    @abstractmethod
+    def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
+        """What `metrics` needs of a trained model, taken without the test patients."""
+
+    @abstractmethod
+    def metrics(
+        self, scored: Scored, train: Scored, calibration: Mapping[str, Any]
+    ) -> dict[str, float | None]: ...
+
+
+def fit_task(config: TaskConfig, classes: tuple[str, ...], training: Sequence[Case]) -> Task:
+    if not isinstance(config, SurvivalConfig):
+        return Classification(classes)
+    outcomes = {case.patient_id: case.outcome for case in training}.values()
+    times = np.array([outcome.time for outcome in outcomes if outcome.event])
+    ends = np.quantile(times, np.arange(1, config.bins + 1) / config.bins)
+    return Survival(tuple(ends.tolist()), float(np.median(times)))
+
+
+@dataclass(frozen=True)
+class Classification(Task):
+    headline = ("auc", "accuracy", "balanced_accuracy", "f1")
+    classes: tuple[str, ...]
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes)
+
+    @property
+    def groups(self) -> int:
+        return len(self.classes)
+
+    def target(self, outcome: Outcome) -> tuple[int, ...]:
+        return (self.group(outcome),)
+
+    def group(self, outcome: Outcome) -> int:
+        return self.classes.index(outcome.stratum)
+
+    def loss(self, logits_BC: Tensor, targets_BT: Tensor) -> Tensor:
+        return functional.cross_entropy(logits_BC, targets_BT[:, 0], reduction="none")
+
+    def rows(self, scored: Scored) -> list[dict[str, Any]]:
+        names = [f"prob_{name}" for name in self.classes]
+        return [
+            {"label": case.outcome.label, **dict(zip(names, row, strict=True))}
+            for case, row in zip(scored.cases, self._unpack(scored)[1].tolist(), strict=True)
+        ]
+
+    def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
+        if self.outputs > 2:
+            return {"threshold": None}
+        labels, chances = self._unpack(val)
+        return {"threshold": metrics.best_threshold(labels, chances[:, 1])}
+
+    def metrics(
+        self, scored: Scored, train: Scored, calibration: Mapping[str, Any]
+    ) -> dict[str, float | None]:
+        return metrics.classification(*self._unpack(scored), calibration["threshold"])
+
+    def _unpack(self, scored: Scored) -> tuple[np.ndarray, np.ndarray]:
+        labels = np.array([self.group(case.outcome) for case in scored.cases])
+        return labels, torch.tensor(scored.logits).double().softmax(dim=1).numpy()
+
+
+@dataclass(frozen=True)
+class Survival(Task):
+    """Discrete time (Zadeh and Schmid): output j is the logit of the hazard in bin j."""
+
+    headline = ("c_index", "uno_c_index", "integrated_brier")
+    bin_ends: tuple[float, ...]
+    """The last bin also takes all later times."""
+    median_event_time: float
+
+    @property
+    def outputs(self) -> int:
+        return len(self.bin_ends)
+
+    @property
+    def groups(self) -> int:
+        return 2
+
+    def target(self, outcome: Outcome) -> tuple[int, ...]:
+        return int(np.searchsorted(self.bin_ends[:-1], outcome.time or 0)), int(outcome.event or 0)
+
+    def group(self, outcome: Outcome) -> int:
+        time = outcome.time or 0
+        if outcome.event and time < self.median_event_time:
+            return 1
+        return 0 if time > self.median_event_time else -1
+
+    def loss(self, logits_BC: Tensor, targets_BT: Tensor) -> Tensor:
+        bins, last_B1 = torch.arange(self.outputs, device=logits_BC.device), targets_BT[:, :1]
+        happened_BC = ((bins == last_B1) * targets_BT[:, 1:]).to(logits_BC.dtype)
+        per_bin = functional.binary_cross_entropy_with_logits(
+            logits_BC, happened_BC, reduction="none"
+        )
+        return (per_bin * (bins <= last_B1)).sum(dim=1)
+
+    def rows(self, scored: Scored) -> list[dict[str, Any]]:
+        return [
+            {"time": case.outcome.time, "event": int(case.outcome.event or 0), "risk": -sum(curve)}
+            | {f"survival_{j}": chance for j, chance in enumerate(curve, 1)}
+            | {f"survival_time_{j}": end for j, end in enumerate(self.bin_ends, 1)}
+            for case, curve in zip(scored.cases, _curves(scored).tolist(), strict=True)
+        ]
+
+    def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
+        return {"training_risks": np.sort(-_patients(train)[1].sum(axis=1)).tolist()}
+
+    def metrics(
+        self, scored: Scored, train: Scored, calibration: Mapping[str, Any]
+    ) -> dict[str, float | None]:
+        median_risk = float(np.median(calibration["training_risks"]))
+        return metrics.survival(*_patients(scored), self.bin_ends, _patients(train)[0], median_risk)
+
+
+def _curves(scored: Scored) -> np.ndarray:
+    return torch.tensor(-scored.logits).double().sigmoid().cumprod(dim=1).numpy()
+
+
+def _patients(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
+    """Each patient's (event, time), and the mean of their slides' survival curves."""
+    ids = [case.patient_id for case in scored.cases]
+    _, first, owner = np.unique(ids, return_index=True, return_inverse=True)
+    curves = np.zeros((len(first), scored.logits.shape[1]))
+    np.add.at(curves, owner, _curves(scored))
+    outcomes = [(scored.cases[i].outcome.event, scored.cases[i].outcome.time) for i in first]
+    fields = [("event", bool), ("time", float)]
+    return np.array(outcomes, fields), curves / np.bincount(owner)[:, None]

@@ -34,7 +34,7 @@ class Bag:
 
     def take(self, indices: np.ndarray) -> "Bag":
         rows = {k: v[indices] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
-        return replace(self, **rows)  # type: ignore[arg-type]
+        return replace(self, **rows)
 
 
 def read_bag(path: Path, mpp: float | None = None) -> Bag:

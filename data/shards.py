@@ -55,7 +55,7 @@ class SlideTiles:
         order = np.lexsort(blocks.T)
         block_starts = np.flatnonzero(np.diff(blocks[order], axis=0).any(axis=1)) + 1
         cuts = [0]
-        for start in block_starts:
+        for start in block_starts.tolist():
             if start - cuts[-1] >= self.config.piece_tiles:
                 cuts.append(start)
         return [np.sort(piece) for piece in np.split(order, cuts[1:])]

@@ -18,7 +18,7 @@ MAX_TABLE_BYTES = 200_000_000
 MAX_TABLE_ROWS = 1_000_000
 HEADER_WITHIN_ROWS = 100
 DELIMITERS = ",;\t|"
-WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls")
 
 Rows = Iterator[tuple[int, list[str]]]
 
@@ -131,7 +131,7 @@ def _read_workbook(path: Path, key: Sequence[str], setting: str, sheet: str | No
         content.seek(0)
         book = python_calamine.load_workbook(content)
         names = [sheet] if sheet in book.sheet_names else book.sheet_names
-        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in names if name}
+        sheets = {name: _sheet_values(book, name) for name in names if name}
     except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: not a readable workbook ({error}); save it again") from None
     tops = {name: list(_sheet_rows(values[:HEADER_WITHIN_ROWS])) for name, values in sheets.items()}
@@ -142,6 +142,16 @@ def _read_workbook(path: Path, key: Sequence[str], setting: str, sheet: str | No
         raise InputError(f"{path}: sheets {some_of(headers)} all fit; name one in cohort.sheet")
     ((name, (line, header)),) = headers.items()
     return _table(path, header, islice(_sheet_rows(sheets[name]), line, None), None)
+
+
+def _sheet_values(book: python_calamine.CalamineWorkbook, name: str) -> list[list]:
+    """A cell merged down over a patient's rows holds for each of them."""
+    sheet = book.get_sheet_by_name(name, load_merged_cells=True)
+    values = sheet.to_python(skip_empty_area=False)
+    for (top, left), (bottom, _) in sheet.merged_cell_ranges or ():
+        for row in values[top + 1 : bottom + 1]:
+            row[left : left + 1] = values[top][left : left + 1]
+    return values
 
 
 def _sheet_rows(values: list[list]) -> Rows:

@@ -12,8 +12,8 @@ import simplejpeg
 from gigamil.data.grid import BLOCK_PIXELS, Grid, TilingConfig, lay_grid
 from gigamil.data.jpeg import encode_tile, resize
 from gigamil.data.slides.opening import open_slide
-from gigamil.data.slides.reader import Reader
-from gigamil.data.tissue import OVERVIEW_MPP, tissue_share
+from gigamil.data.slides.reader import Box, Reader
+from gigamil.data.tissue import OVERVIEW_MPP, tissue_cells
 
 PICTURE_SIDE = 768
 cv2.setNumThreads(0)  # Each worker has one core.
@@ -39,7 +39,7 @@ def survey_slide(path: Path, config: TilingConfig, listed_mpp: float | None) -> 
         cell = max(2, round(config.size * config.mpp / OVERVIEW_MPP))
         overview = _overview(slide, grid, cell)
         absent = slide.absent(grid.level)
-    kept = tissue_share(overview, cell) >= config.min_tissue
+    kept = tissue_cells(overview, cell, config.min_tissue)
     for x, y, width, height in absent:
         columns = _cells_touched(x - grid.x, width, grid.span)
         kept[_cells_touched(y - grid.y, height, grid.span), columns] = False
@@ -75,7 +75,7 @@ def _overview(slide: Reader, grid: Grid, cell: int) -> np.ndarray:
     for row, column in product(range(0, grid.rows, step), range(0, grid.columns, step)):
         rows, columns = min(step, grid.rows - row), min(step, grid.columns - column)
         box = grid.box(column, row, columns, rows)
-        pixels = slide.read(level, box._make(round(value * scale) for value in box))
+        pixels = slide.read(level, Box(*(round(value * scale) for value in box)))
         target = overview[row * cell :, column * cell :][: rows * cell, : columns * cell]
         target[:] = resize(pixels, columns * cell, rows * cell)
     return overview

@@ -17,13 +17,25 @@ MAX_INK_SHARE = 0.05
 GLASS_SAMPLES = 250_000
 
 
-def tissue_share(overview: np.ndarray, cell: int) -> np.ndarray:
-    """The tissue share of each cell × cell square of an RGB overview; 0 where there is ink."""
+def tissue_cells(overview: np.ndarray, cell: int, min_share: float) -> np.ndarray:
+    """Which cell × cell squares of an RGB overview to keep."""
+    share = _tissue_share(overview, cell)
+    # A fragment that would fill enough of one tile is not lost for lying across several.
+    count, fragments = cv2.connectedComponents((share > 0).view(np.uint8))
+    total, best = np.bincount(fragments.ravel(), share.ravel()), np.zeros(count)
+    np.maximum.at(best, fragments, share)
+    needed = np.where((best < min_share) & (total >= min_share), best / 2, min_share)
+    return share >= needed[fragments]
+
+
+def _tissue_share(overview: np.ndarray, cell: int) -> np.ndarray:
+    """Zero where there is ink."""
     _refuse_dark_field(overview)
-    ink = _morph(_ink(overview), cv2.MORPH_OPEN, THINNEST_PEN_MICRONS)
+    ink_coloured = _ink(overview)
+    ink = _morph(ink_coloured, cv2.MORPH_OPEN, THINNEST_PEN_MICRONS)
     ink = _morph(ink, cv2.MORPH_DILATE, THINNEST_PEN_MICRONS)  # A stroke has a pale fringe.
     balanced = cv2.multiply(overview, (*(255 / _glass_colour(overview)), 0))
-    stained = (_chroma(balanced) >= MIN_STAIN_CHROMA) & (_ink(overview) == 0) & (ink == 0)
+    stained = (_chroma(balanced) >= MIN_STAIN_CHROMA) & (ink_coloured == 0) & (ink == 0)
     # Fat is a net of thin membranes around empty cells: closing fills them in.
     tissue = _morph(stained.view(np.uint8), cv2.MORPH_CLOSE, FAT_CELL_MICRONS)
     return np.where(_cell_means(ink, cell) > MAX_INK_SHARE, 0, _cell_means(tissue, cell))

@@ -1,5 +1,6 @@
 """The workers of a run. Ray starts only when there is work for it."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -51,7 +52,8 @@ class Cluster:
     def start(self) -> None:
         if not self._started:
             self._stack.enter_context(environment(RAY_SETTINGS))
-            self._stack.enter_context(local_ray(self.config.cpus))
+            if "ray" not in sys.modules or not sys.modules["ray"].is_initialized():
+                self._stack.enter_context(local_ray(self.config.cpus))
             self._started = True
 
     def gpu_share(self, wanted: bool = True) -> float:
@@ -81,7 +83,8 @@ class Cluster:
 
         # max_calls: Ray would otherwise start a new process for every task that had a GPU.
         task = ray.remote(num_cpus=1, num_gpus=self.gpu_share(gpu), max_calls=0)(attempt)
-        waiting, running = enumerate(works), {}
+        waiting = enumerate(works)
+        running: dict[Any, int] = {}
         while True:
             for index, work in islice(waiting, TASKS_IN_FLIGHT - len(running)):
                 running[task.remote(work)] = index

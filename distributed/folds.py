@@ -64,10 +64,10 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: Path) -> Ite
     share = cluster.gpu_share()
     workers = min(len(jobs), cluster.slots(share))
     import ray
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-    board: Any = ray.remote(num_cpus=0)(Board).remote(len(jobs))  # type: ignore[attr-defined]
+    board: Any = ray.remote(num_cpus=0)(Board).remote(len(jobs))
     name = uuid.uuid4().hex  # Under a used name, Ray Train would resume that run.
     # Not TorchTrainer: it would join all workers into one world, and each fold needs its own.
     trainer = DataParallelTrainer(

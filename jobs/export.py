@@ -38,6 +38,7 @@ def export_model(
             "task": each.job.task,
             "calibration": each.calibration,
             "weak": each.fitting and carry(each.fitting.entry),
+            "weak_is_positive": each.fitting and each.fitting.is_positive,
             "weak_backbone": carry(network.encoder) if network and plan.backbone else None,
         }
 

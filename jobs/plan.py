@@ -109,9 +109,10 @@ class Plan:
         too_many = len(self.failed) > limit * len(cohort.cases) and self.reaches("train")
         if too_many or not self.cases:
             reasons = self.failed or cohort.unlabelled
+            total = len(cohort.cases) or len(reasons)
             raise InputError(
-                f"{self.config.cohort.table}: {len(reasons)} of {len(cohort.cases) or len(reasons)} "
-                f"slides cannot be used, and cohort.max_failed allows {limit:.0%}",
+                f"{self.config.cohort.table}: {len(reasons)} of {total} slides cannot be used, "
+                f"and cohort.max_failed allows {limit:.0%}",
                 *(f"{slide}: {reason}" for slide, reason in reasons.items()),
             )
         if self.all_folds:

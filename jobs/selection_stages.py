@@ -71,9 +71,11 @@ def _fitting(dispatcher: Dispatcher, results: SlideResults, fold: Fold) -> WeakF
         for slide, negative in weak.slides_for(fold).items()
     }
     is_probe = config.method == "probe"
+    drawing = {"positive", "exclude", "exhaustive", "per_class"}
+    settings = {"method", *(["mpp"] if patches else drawing), *([] if is_probe else ["epochs"])}
     entry = plan.store.entry(
         "weak",
-        settings=config.model_dump(exclude={"patches", "annotations", "table", "backbone"}),
+        settings=config.model_dump(include=settings),
         tile=[plan.config.tiling.mpp, plan.config.tiling.size],
         network=network and network.identity,
         patches=[(patch.name, weak.hashes[patch.path]) for patch in patches],
@@ -93,12 +95,12 @@ def select_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[Fold
     plan, config = dispatcher.plan, dispatcher.plan.config.select
     jobs: dict[Entry, tuple[str, Selecting]] = {}
     for view in views:
+        positive = view.fitting.is_positive if view.fitting else ()
         for slide in view.fold.without(plan.failed).roles:
             features, scores = results.features[slide], view.scores.get(slide)
-            entry = plan.store.entry(
-                "selections", features=features.key, scores=scores and scores.key, settings=config
-            )
+            source = [features.key, scores and scores.key, positive]
+            entry = plan.store.entry("selections", source=source, settings=config)
             view.selections[slide] = Selection(entry)
-            jobs[entry] = slide, Selecting(features, scores, config, entry)
+            jobs[entry] = slide, Selecting(features, scores, positive, config, entry)
     missing = [job for entry, job in jobs.items() if not entry.exists()]
     dispatcher.per_slide("select", missing, gpu=True)

@@ -28,21 +28,29 @@ def tracking_uri(plan: Plan) -> str:
     return plan.config.tracking.uri or f"sqlite:///{quote(str(plan.config.output))}/mlflow.db"
 
 
+def mlflow_client(uri: str) -> Any:
+    os.environ.update(QUIET_MLFLOW)  # Before the import, which would contact both services.
+    from mlflow import MlflowClient
+
+    return MlflowClient(uri)
+
+
 class Tracker:
     def __init__(self, plan: Plan, runs: Sequence[FoldRun]) -> None:
-        os.environ.update(QUIET_MLFLOW)  # Before the import, which would contact both services.
-        from mlflow import MlflowClient
-        from mlflow.exceptions import MlflowException
-
         config, self._plan = plan.config, plan
         tests = [[plan.cohort.cases[s].outcome for s in run.fold.slides("test")] for run in runs]
         folds = [(run.job.title, run.job.entry.key) for run in runs]
         self._key = digest([str(config.output), folds, tests])
         try:
-            self._client = MlflowClient(tracking_uri(plan))
+            self._client = mlflow_client(tracking_uri(plan))
             self._experiment = self._find_experiment()
-        except MlflowException as error:
-            raise InputError(f"tracking.uri: MLflow refuses it ({error.error_code})") from error
+        except Exception as error:
+            if not config.tracking.uri:
+                raise
+            # The message could repeat a password from the URI.
+            raise InputError(
+                f"tracking.uri: MLflow cannot use it ({type(error).__name__})"
+            ) from None
         self._models: dict[str, str] = {}
         self._known = self._runs_of_this_output()
         self._parent = self._open(config.title, "run", None)
@@ -59,7 +67,8 @@ class Tracker:
 
     def _runs_of_this_output(self) -> dict[str, Any]:
         query = f"tags.`{OUTPUT_TAG}` = '{digest(str(self._plan.config.output))}'"
-        known, token = {}, None
+        known: dict[str, Any] = {}
+        token = None
         while True:
             page = self._client.search_runs([self._experiment], query, page_token=token)
             known |= {run.data.tags[KEY_TAG]: run.info for run in page}
@@ -154,7 +163,7 @@ class Tracker:
 
 
 def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
             flat |= _flat(value, f"{prefix}{name}.")

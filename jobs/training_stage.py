@@ -87,7 +87,8 @@ def train(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:
             waiting.append(run)
     if not waiting:
         return
-    jobs, reported, shown = [run.job for run in waiting], set(), 0.0
+    jobs, shown = [run.job for run in waiting], 0.0
+    reported: set[int] = set()
     with dispatcher.meter.stage("train", len(jobs), "folds") as advance:
         for standing in train_folds(
             dispatcher.cluster, jobs, dispatcher.plan.store.root / "scratch"

@@ -87,7 +87,7 @@ def _load_timm(folder: Path, architecture: dict[str, Any], args: dict[str, Any])
             args[name] = getattr(timm.layers, value, None) or getattr(nn, value, value)
     network: Any = timm.create_model(architecture["architecture"], **args)
     if (folder / SAFETENSORS).exists():
-        state = safetensors.torch.load((folder / SAFETENSORS).read_bytes())
+        state: Any = safetensors.torch.load((folder / SAFETENSORS).read_bytes())
     else:
         with (folder / PICKLED).open("rb") as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
@@ -132,7 +132,7 @@ class TileRunner:
         fold_batch_norm(encoder.eval())
         encoder.network.to(getattr(torch, hardware.precision))
         self._model = nn.Sequential(encoder, head or nn.Identity()).to(self._device)
-        self._model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._model.to(memory_format=torch.channels_last)
 
     @torch.inference_mode()
     def __call__(self, tiles: Sequence[bytes]) -> np.ndarray:

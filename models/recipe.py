@@ -56,7 +56,7 @@ class Ranger(torch.optim.RAdam):
         super().__init__(parameters, rate, (0.95, 0.999), 1e-5, decay, decoupled_weight_decay=True)
 
     @torch.no_grad()
-    def step(self, closure: Any = None) -> None:
+    def step(self, closure: Any = None) -> Any:
         moving = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         starts = {p: p.clone() for p in moving if "slow" not in self.state[p]}
         super().step()

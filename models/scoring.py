@@ -49,7 +49,7 @@ def _runner(network: Network) -> TileRunner:
 
 @dataclass(frozen=True)
 class NetworkPass:
-    """A network over one slide's tiles, piece by piece, giving its features or its scores."""
+    """A network over one slide's tiles, piece by piece, giving its features or its logits."""
 
     tiles: SlideTiles
     network: Network
@@ -94,11 +94,8 @@ class NetworkPass:
             for piece, indices in enumerate(self.pieces())
         )
         if self.network.classifier:
-            is_positive = self.network.classifier.arrays()["is_positive"]
-            scores = np.empty(len(coords), np.float32)
-            for indices, logits in pieces:
-                scores[indices] = weak.log_odds(logits, is_positive)
-            self.entry.commit({"scores": scores})
+            order, logits = map(np.concatenate, zip(*pieces, strict=True))
+            self.entry.commit({"logits": logits[np.argsort(order)]})
             return
         attributes = {
             "slide_mpp": grid.slide_mpp,
@@ -120,22 +117,24 @@ class ProbeScoring:
     entry: Entry
 
     def __call__(self) -> None:
-        scores = weak.probe_scores(self.features.load().features, self.classifier.arrays())
-        self.entry.commit({"scores": scores})
+        logits = weak.probe_logits(self.features.load().features, self.classifier.arrays())
+        self.entry.commit({"logits": logits})
 
 
 @dataclass(frozen=True)
 class Selecting:
     features: FeatureFile
     scores: Entry | None
-    """None where the feature file brings its own."""
+    """The weak classifier's logits; None where the feature file brings its own scores."""
+    is_positive: tuple[bool, ...]
     config: SelectConfig
     entry: Entry
 
     def __call__(self) -> None:
         bag = self.features.load()
         if self.scores:
-            bag = replace(bag, scores=self.scores.arrays()["scores"])
+            logits = self.scores.arrays()["logits"]
+            bag = replace(bag, scores=weak.log_odds(logits, np.array(self.is_positive)))
         assert bag.scores is not None
         chosen = select_key_instances(bag.features, bag.scores, **self.config.model_dump())
         Selection(self.entry).save(bag, chosen)

@@ -21,7 +21,7 @@ faiss.cvar.distance_compute_blas_threshold = 2048
 def _gpu() -> Any:
     if not faiss.get_num_gpus():
         return None
-    resources = faiss.StandardGpuResources()  # type: ignore[attr-defined]
+    resources = faiss.StandardGpuResources()
     resources.setTempMemory(256 << 20)
     return resources
 

@@ -140,7 +140,8 @@ def score(model: MILModel, examples: Sequence[Example], read: BagReader) -> Tens
     """Logits of whole bags, in float32."""
     model.eval()
     order = sorted(range(len(examples)), key=lambda index: -examples[index].tiles)
-    device, rows = model.feature_mean.device, {}
+    device = model.feature_mean.device
+    rows: dict[int, Tensor] = {}
     while order:
         count = max(1, SCORING_TILES // examples[order[0]].tiles)
         batch, order = order[:count], order[count:]

@@ -39,9 +39,8 @@ def fit_probe(features: np.ndarray, labels: np.ndarray) -> Arrays:
     return {"head.weight": weight.astype(np.float32), "head.bias": bias.astype(np.float32)}
 
 
-def probe_scores(features: np.ndarray, weights: Arrays) -> np.ndarray:
-    logits = features @ weights["head.weight"].T + weights["head.bias"]
-    return log_odds(logits, weights["is_positive"])
+def probe_logits(features: np.ndarray, weights: Arrays) -> np.ndarray:
+    return features @ weights["head.weight"].T + weights["head.bias"]
 
 
 def finetune(

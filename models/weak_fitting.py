@@ -60,15 +60,22 @@ class WeakFitting:
     patches: Sequence[Patch]
     slides: Mapping[str, AnnotatedSlide]
 
+    @property
+    def classes(self) -> list[str]:
+        return sorted({patch.name for patch in self.patches}) or ["negative", "positive"]
+
+    @property
+    def is_positive(self) -> tuple[bool, ...]:
+        """Not part of what is stored, so that choosing other classes costs no network pass."""
+        positive = [fold(name) for name in self.config.positive] if self.patches else ["positive"]
+        return tuple(name in positive for name in self.classes)
+
     def __call__(self) -> None:
         if self.patches:
-            names = sorted({patch.name for patch in self.patches})
-            labels = np.array([names.index(patch.name) for patch in self.patches])
-            is_positive = np.isin(names, [fold(name) for name in self.config.positive])
+            labels = np.searchsorted(self.classes, [patch.name for patch in self.patches])
             mpp = self.config.mpp or self.tiling.mpp
             tiles = [patch_as_tile(patch.path, mpp, self.tiling) for patch in self.patches]
         else:
-            names, is_positive = ["negative", "positive"], np.array([False, True])
             drawn, labels = self._draw()
         if self.config.method == "finetune":
             assert self.network
@@ -82,9 +89,9 @@ class WeakFitting:
             rows = [slide.features.load().features[indices] for slide, indices in drawn]
             weights = weak.fit_probe(np.concatenate(rows), labels)
         self.entry.commit(
-            weights | {"is_positive": is_positive},
+            weights,
             method=self.config.method,
-            patches=dict(zip(names, np.bincount(labels).tolist(), strict=True)),
+            patches=dict(zip(self.classes, np.bincount(labels).tolist(), strict=True)),
             width=weights["head.weight"].shape[1],
         )
 

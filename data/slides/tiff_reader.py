@@ -2,23 +2,28 @@
 
 import re
 from functools import lru_cache
-from itertools import product
 from pathlib import Path
 
 import numpy as np
-import simplejpeg
 import tifffile
 from defusedxml import ElementTree
 
 from gigamil.data.errors import SlideError
 from gigamil.data.slides.image_reader import refuse_huge_untiled
 from gigamil.data.slides.reader import Box, Level, Reader, blank, on_white, paste, shows_same_area
-from gigamil.data.slides.tiff_layout import absent_tiles, refuse_truncated
+from gigamil.data.slides.tiff_layout import (
+    JPEG,
+    absent_tiles,
+    refuse_truncated,
+    segment_size,
+    segments_under,
+    sound_segment,
+)
 
 _NOT_THE_SCAN = re.compile(r"(label|macro|overview|thumbnail)( image)?", re.IGNORECASE)
 _OME_UNIT_MICRONS = {"nm": 1e-3, "µm": 1.0, "μm": 1.0, "um": 1.0, "mm": 1e3, "cm": 1e4, "m": 1e6}
 _TIFF_UNIT_MICRONS = {2: 25400.0, 3: 1e4, 4: 1e3, 5: 1.0}
-_PHOTOMETRIC, _JPEG = tifffile.PHOTOMETRIC, tifffile.COMPRESSION.JPEG
+_PHOTOMETRIC = tifffile.PHOTOMETRIC
 
 
 class TiffReader(Reader):
@@ -32,7 +37,7 @@ class TiffReader(Reader):
                 f"it is not one 8-bit RGB image (axes {scan.axes}, shape {scan.shape}, "
                 f"{scan.dtype}); export a brightfield scan as RGB"
             )
-        refuse_huge_untiled(*self._segment_size(base))
+        refuse_huge_untiled(*segment_size(base))
         for page in self._pages:
             refuse_truncated(page)
         self.levels = {
@@ -51,36 +56,19 @@ class TiffReader(Reader):
 
     def read(self, level: int, box: Box) -> np.ndarray:
         page = self._pages[level]
-        width, height = self._segment_size(page)
-        right = min(box.x + box.width, page.imagewidth)
-        bottom = min(box.y + box.height, page.imagelength)
         canvas = blank(box)
-        for row, column in product(
-            range(box.y // height, -(-bottom // height)), range(box.x // width, -(-right // width))
-        ):
-            pixels = self._segment(level, row * -(-page.imagewidth // width) + column)
-            if pixels is not None:
-                x, y = column * width, row * height
-                paste(canvas, box, pixels[: bottom - y, : right - x], x, y)
+        for index, x, y in segments_under(page, box):
+            if (pixels := self._segment(level, index)) is not None:
+                paste(canvas, box, pixels[: page.imagelength - y, : page.imagewidth - x], x, y)
         return canvas
 
-    @staticmethod
-    def _segment_size(page: tifffile.TiffPage) -> tuple[int, int]:
-        if page.is_tiled:
-            return page.tilewidth, page.tilelength
-        return page.imagewidth, page.rowsperstrip
-
     def _decode_segment(self, level: int, index: int) -> np.ndarray | None:
-        page, file = self._pages[level], self._tiff.filehandle
+        page = self._pages[level]
         per_plane = len(page.dataoffsets) // page.shaped[0]
         planes = []
         for position in range(index, len(page.dataoffsets), per_plane):
-            if not page.databytecounts[position]:
+            if not (encoded := sound_segment(page, position)):
                 return None
-            file.seek(page.dataoffsets[position])
-            encoded = file.read(page.databytecounts[position])
-            if page.compression == _JPEG:
-                _refuse_corrupt_jpeg(encoded, page.jpegtables)
             decoded = page.decode(encoded, position, jpegtables=page.jpegtables)[0]
             assert decoded is not None
             planes.append(decoded[0])
@@ -115,7 +103,7 @@ def _the_scan(tiff: tifffile.TiffFile) -> tifffile.TiffPageSeries:
 
 def _is_rgb(page: tifffile.TiffPage) -> bool:
     decodes_to_rgb = page.photometric == _PHOTOMETRIC.RGB or (
-        page.photometric == _PHOTOMETRIC.YCBCR and page.compression == _JPEG
+        page.photometric == _PHOTOMETRIC.YCBCR and page.compression == JPEG
     )
     return decodes_to_rgb and page.dtype == np.uint8 and page.samplesperpixel in (3, 4)
 
@@ -126,9 +114,3 @@ def _tag_mpp(page: tifffile.TiffPage) -> tuple[float, float] | None:
     if unit and across and down and "XResolution" in page.tags:
         return unit / across, unit / down
     return None
-
-
-def _refuse_corrupt_jpeg(encoded: bytes, tables: bytes | None) -> None:
-    """tifffile's decoder paints over damaged data; a strict pass at 1/8 scale finds it."""
-    whole = tables[:-2] + encoded[2:] if tables else encoded
-    simplejpeg.decode_jpeg(whole, min_height=1, min_width=1, strict=True)

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/installed
+# The four source folders under their import names, for tools that read files and not metadata.
+LINKED := .venv/linked
+
+.PHONY: install install-gpu demo test lint bench
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# The two FAISS packages install the same folder, so one has to go first.
+install-gpu: install
+	$(BIN)/pip uninstall --quiet --yes faiss-cpu faiss-gpu
+	$(BIN)/pip install --quiet --constraint constraints.txt faiss-gpu
+
+demo: install
+	$(BIN)/gigamil demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p $(LINKED)/gigamil
+	ln -sf ../../../data ../../../distributed ../../../jobs ../../../models $(LINKED)/gigamil/
+	cd $(LINKED) && ../bin/mypy --config-file ../../pyproject.toml --package gigamil
+	PYTHONPATH=$(LINKED) $(BIN)/lint-imports --no-cache
+
+bench: install
+	$(BIN)/python tests/benchmarks/selection.py
+	$(BIN)/python tests/benchmarks/features.py
+	$(BIN)/python tests/benchmarks/large_bag.py

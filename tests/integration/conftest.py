@@ -1,0 +1,11 @@
+import pytest
+
+from gigamil.distributed.cluster import Cluster, ClusterConfig
+
+
+@pytest.fixture(scope="module")
+def ray_started():
+    """One Ray for a module's runs, which then start in a fraction of the time."""
+    with Cluster(ClusterConfig(cpus=2)) as cluster:
+        cluster.start()
+        yield cluster

@@ -74,14 +74,14 @@ def _stop() -> int:
 def _serve() -> None:
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Libraries print; that must not land among the answers.
-    while sys.stdin.buffer.peek(1):  # type: ignore[attr-defined]
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
         try:
-            function, args, kwargs = pickle.load(sys.stdin.buffer)
+            function, args, kwargs = pickle.load(requests)
             answer = (False, function(*args, **kwargs))
-        except SlideError as error:
-            answer = (True, error)
         except Exception as error:
-            error.add_note(traceback.format_exc())
+            if not isinstance(error, SlideError):
+                error.add_note(traceback.format_exc())
             answer = (True, error)
         pickle.dump(answer, answers)
         answers.flush()

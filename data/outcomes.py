@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
 from gigamil.data.errors import InputError, some_of
 from gigamil.data.settings import Names, Settings, did_you_mean
-from gigamil.data.tables import Cell
+from gigamil.data.tables import Cell, Table
 from gigamil.data.values import class_key, is_missing, parse_event, parse_number
 
 MAX_CLASSES = 200
@@ -44,7 +45,9 @@ class ClassificationConfig(Settings):
         key = class_key(cell.text)
         if self.classes and key in map(class_key, self.classes):
             return Outcome(label=key)
-        if not self.classes and (key == "none" or (key == "-" and _column_has(cell, "+"))):
+        if not self.classes and (
+            key == "none" or (key == "-" and _has_plus(cell.table, cell.column))
+        ):
             raise InputError(
                 f"{cell.table.path}, column '{cell.column}': '{cell.text}' may be a class or a "
                 "missing value; list the classes in task.classes"
@@ -75,8 +78,9 @@ class ClassificationConfig(Settings):
         return tuple(spellings[k] for k in sorted(spellings, key=lambda k: (k == positive, k)))
 
 
-def _column_has(cell: Cell, text: str) -> bool:
-    return any(other.text == text for other in cell.table.cells(cell.column))
+@lru_cache(maxsize=1)
+def _has_plus(table: Table, column: str) -> bool:
+    return any(cell.text == "+" for cell in table.cells(column))
 
 
 class SurvivalConfig(Settings):

@@ -1,6 +1,7 @@
 """A slide's tiles as stored results: the survey of its tissue, and WebDataset tars in pieces."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -47,18 +48,11 @@ class SlideTiles:
         return Grid(**self.survey.record()["grid"])
 
     def coords(self) -> np.ndarray:
-        return self.grid().coords(self.survey.arrays()["cells"])
+        return self.grid().coords(_cells(self.survey))
 
     def pieces(self) -> list[np.ndarray]:
-        """Tile indices, split between read blocks so that no block is decoded twice."""
-        blocks = self.survey.arrays()["cells"] // self.grid().block
-        order = np.lexsort(blocks.T)
-        block_starts = np.flatnonzero(np.diff(blocks[order], axis=0).any(axis=1)) + 1
-        cuts = [0]
-        for start in block_starts.tolist():
-            if start - cuts[-1] >= self.config.piece_tiles:
-                cuts.append(start)
-        return [np.sort(piece) for piece in np.split(order, cuts[1:])]
+        """The tile indices of each piece."""
+        return _pieces(self.survey, self.grid().block, self.config.piece_tiles)
 
     def tar_path(self, piece: int) -> Path:
         return self.tars.folder / f"{piece:05}.tar"
@@ -72,12 +66,15 @@ class SlideTiles:
             # No slide id in a sample's key: WebDataset would split it at a dot.
             prefix = self.pixels_key[:12]
             keys = [f"{prefix}_{index:07}" for index in indices]
-            _write_tar(self.tar_path(piece), keys, tiles, self.coords()[indices])
+            _write_tar(
+                self.tar_path(piece), keys, tiles, self.grid().coords(_cells(self.survey)[indices])
+            )
         return tiles
 
     def cut(self, indices: np.ndarray) -> list[bytes]:
-        cells = self.survey.arrays()["cells"][indices]
-        return isolated(cut_tiles, self.path, self.grid(), cells, self.decoder)
+        return isolated(
+            cut_tiles, self.path, self.grid(), _cells(self.survey)[indices], self.decoder
+        )
 
     def has_piece(self, piece: int) -> bool:
         return self.tar_path(piece).exists()
@@ -91,6 +88,24 @@ class SlideTiles:
         if all(map(self.has_piece, pieces)):
             shards = [self.tar_path(piece).name for piece in pieces]
             self.tars.commit(shards=shards, tiles=self.survey.record()["tiles"])
+
+
+@lru_cache(maxsize=4)
+def _cells(survey: Entry) -> np.ndarray:
+    return survey.arrays()["cells"]
+
+
+@lru_cache(maxsize=4)
+def _pieces(survey: Entry, block: int, piece_tiles: int) -> list[np.ndarray]:
+    """Split between read blocks, so that no block is decoded twice."""
+    blocks = _cells(survey) // block
+    order = np.lexsort(blocks.T)
+    block_starts = np.flatnonzero(np.diff(blocks[order], axis=0).any(axis=1)) + 1
+    cuts = [0]
+    for start in block_starts.tolist():
+        if start - cuts[-1] >= piece_tiles:
+            cuts.append(start)
+    return [np.sort(piece) for piece in np.split(order, cuts[1:])]
 
 
 def _write_tar(path: Path, keys: list[str], tiles: list[bytes], coords: np.ndarray) -> None:

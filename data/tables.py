@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -63,7 +64,8 @@ class Table:
 
 
 def fold(text: str) -> str:
-    return " ".join(text.casefold().split())
+    """Equal for spellings that differ in letter case, spacing or Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", text).casefold().split())
 
 
 def no_such_column(name: str, setting: str, *tables: Table) -> InputError:

@@ -21,7 +21,8 @@ def tissue_cells(overview: np.ndarray, cell: int, min_share: float) -> np.ndarra
     """Which cell × cell squares of an RGB overview to keep."""
     share = _tissue_share(overview, cell)
     # A fragment that would fill enough of one tile is not lost for lying across several.
-    count, fragments = cv2.connectedComponents((share > 0).view(np.uint8))
+    count, numbered = cv2.connectedComponents((share > 0).view(np.uint8))
+    fragments = numbered.astype(np.intp)
     total, best = np.bincount(fragments.ravel(), share.ravel()), np.zeros(count)
     np.maximum.at(best, fragments, share)
     needed = np.where((best < min_share) & (total >= min_share), best / 2, min_share)
@@ -53,8 +54,9 @@ def _glass_colour(overview: np.ndarray) -> np.ndarray:
     darkest = pixels.min(axis=1)
     # Lamps and mountant may tint glass yellow or blue, but pink means eosin.
     greyish = _chroma(pixels) <= np.where(pixels[:, 1] == darkest, 12, 30)
-    candidates = pixels[greyish & (darkest > 170) & (darkest < 253)]
-    if len(candidates) < 0.05 * len(pixels):
+    scanned = (darkest > 20) & (darkest < 253)
+    candidates = pixels[greyish & scanned & (darkest > 170)]
+    if len(candidates) <= 0.05 * scanned.sum():
         return np.full(3, 255.0)
     brightness = candidates.mean(axis=1)
     near_top = np.abs(brightness - np.quantile(brightness, 0.75, method="nearest")) <= 3
@@ -73,9 +75,10 @@ def _ink(overview: np.ndarray) -> np.ndarray:
 
 
 def _refuse_dark_field(overview: np.ndarray) -> None:
-    grey = cv2.cvtColor(overview, cv2.COLOR_RGB2GRAY)
-    lit = grey[(grey > 8) & (grey < 255)]
-    if np.mean(grey <= 40) > 0.5 and (not len(lit) or np.median(lit) < 60):
+    red, green, blue = cv2.split(overview)
+    darkest = cv2.min(cv2.min(red, green), blue)
+    # A brightfield scan on a black canvas still has some pale pixels, of glass or of tissue.
+    if np.mean(darkest <= 40) > 0.5 and np.mean((darkest > 120) & (darkest < 255)) < 0.001:
         raise SlideError("it is dark all over, like fluorescence; only brightfield scans are read")
 
 

@@ -44,7 +44,7 @@ class Board:
         if start != self._start:
             self._start = start
             self._waiting = [job for job in range(self._jobs) if job not in self._standing.finished]
-        return self._waiting.pop(0) if self._waiting else None
+        return self._waiting.pop(0) if self._waiting and not self._standing.error else None
 
     def note_epoch(self, job: int, epoch: int) -> None:
         self._standing.epochs[job] = epoch
@@ -64,7 +64,8 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: Path) -> Ite
     share = cluster.gpu_share()
     workers = min(len(jobs), cluster.slots(share))
     import ray
-    from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
+    from ray.train import RunConfig, ScalingConfig
+    from ray.train.v2.api.config import FailureConfig
     from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
     board: Any = ray.remote(num_cpus=0)(Board).remote(len(jobs))

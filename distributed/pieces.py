@@ -11,6 +11,9 @@ from typing import Any
 from gigamil.data.errors import SlideError
 from gigamil.distributed.cluster import Cluster, Work, attempt, slide_failure
 
+# Ray Data would retry for ever a piece that runs its worker out of memory.
+RETRIES = 3
+
 
 class PieceWorker:
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
@@ -31,7 +34,9 @@ def run_pieces(
     rows = [{"index": index, "work": pickle.dumps(work)} for index, work in enumerate(works)]
     pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1)
     pieces = ray.data.from_items(rows, override_num_blocks=len(rows))
-    results = pieces.map(PieceWorker, compute=pool, num_cpus=1, num_gpus=share)
+    results = pieces.map(
+        PieceWorker, compute=pool, num_cpus=1, num_gpus=share, max_task_retries=RETRIES
+    )
     for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
         for index, failure in zip(batch["index"], batch["failure"], strict=True):
             yield int(index), slide_failure(pickle.loads(failure))

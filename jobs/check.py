@@ -27,6 +27,8 @@ def print_plan(console: Console, plan: Plan) -> None:
         median = statistics.median(outcome.time or 0 for outcome in patients.values())
         console.print(f"  {events:,} events, {len(patients) - events:,} censored")
         console.print(f"  median follow-up {median:g} (to event or censoring)")
+    if config.cohort.site:
+        console.print(f"  from {len({case.site for case in cases} - {None}):,} sites")
     (_print_tiling if config.cohort.slides else _print_features)(console, plan)
     if weak := plan.weak:
         tied = sum(bool(patch.patients) for patch in weak.patches)

@@ -1,6 +1,7 @@
 """The `gigamil` command."""
 
 import argparse
+import io
 import signal
 import sys
 from collections.abc import Sequence
@@ -19,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if rest and ("overrides" not in args or any(word.startswith("-") for word in rest)):
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
     args.overrides = [*getattr(args, "overrides", []), *rest]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # Not every terminal has µ and ±.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return args.command(args)
@@ -70,6 +73,7 @@ def _check(args: argparse.Namespace) -> int:
     from gigamil.jobs.terminal import plain_console
 
     plan = make_plan(load_config(args.config, args.overrides))
+    plan.check_remaining()
     print_plan(plain_console(), plan)
     return SLIDES_LEFT_OUT if plan.left_out else OK
 

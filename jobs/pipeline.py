@@ -64,6 +64,7 @@ def run_pipeline(config: Config, until: str) -> RunResult:
 
 def _prepare_bags(dispatcher: Dispatcher, results: SlideResults) -> list[FoldTiles]:
     plan = dispatcher.plan
+    plan.check_remaining()
     (prepare_slides if plan.config.cohort.slides else prepare_feature_files)(dispatcher, results)
     plan.check_remaining()
     # A run that stops early may have no folds; then one classifier serves all slides.

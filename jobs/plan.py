@@ -1,5 +1,6 @@
 """All that can be known and checked before any compute. It writes nothing."""
 
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -122,10 +123,18 @@ class Plan:
 
 
 def make_plan(config: Config, until: str = "train") -> Plan:
-    """Raises one InputError with every problem that it could find."""
+    """Raises one InputError with every problem that it could find.
+
+    If failed slides are the only trouble, `check_remaining` is left to raise, so that a run can
+    list them first.
+    """
     store = Store(config.store or config.output)
     plan = Plan(config, until, store, Identities(store.root / "identities.json"))
     problems = Problems()
+    for setting, folder in {"output": config.output, "store": store.root}.items():
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"{setting}: {nearest} is not a folder that can be written to")
     with problems.gathering():
         _find_encoders(plan)
     with problems.gathering():
@@ -142,8 +151,10 @@ def make_plan(config: Config, until: str = "train") -> Plan:
         if selects and plan.cases and plan.reaches("score"):
             with problems.gathering():
                 plan.require_scores()
-        plan.check_remaining()
     if problems:
+        with problems.gathering():
+            if plan.cases:
+                plan.check_remaining()
         problems += [f"{slide}: {reason}" for slide, reason in plan.failed.items()]
     problems.raise_any()
     return plan

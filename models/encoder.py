@@ -1,5 +1,6 @@
 """timm and Hugging Face encoders, from RGB bytes to features."""
 
+import inspect
 import json
 import pickle
 from collections.abc import Sequence
@@ -65,7 +66,7 @@ def load_encoder(entry: Entry) -> Encoder:
     try:
         network, mean, std, side = load(entry.folder, architecture, settings["args"])
     except (
-        *(RuntimeError, ValueError, TypeError, OSError, AttributeError),
+        *(RuntimeError, ValueError, TypeError, OSError, AttributeError, KeyError),
         *(pickle.UnpicklingError, safetensors.SafetensorError),
     ) as error:
         raise InputError(
@@ -92,6 +93,9 @@ def _load_timm(folder: Path, architecture: dict[str, Any], args: dict[str, Any])
         with (folder / PICKLED).open("rb") as file:
             state = torch.load(file, map_location="cpu", weights_only=True)
     state = timm.models.clean_state_dict(state.get("state_dict", state.get("model", state)))
+    # timm's own renaming of the authors' checkpoints, and resizing of position codes.
+    if adapt := getattr(inspect.getmodule(network), "checkpoint_filter_fn", None):
+        state = adapt(state, network)
     missing, unused = network.load_state_dict(state, strict=False)
     # A stray weight outside the classifier means another architecture, and wrong features.
     heads = network.pretrained_cfg.get("classifier") or ()
@@ -159,7 +163,7 @@ def fold_batch_norm(encoder: Encoder) -> None:
         elif isinstance(module, nn.BatchNorm2d) and id(inputs[0]) in made_by:
             follows[names[module]] = made_by[id(inputs[0])][0], module
 
-    plain = [module for module in names if type(module) in (nn.Conv2d, nn.BatchNorm2d)]
+    plain = [m for m in names if type(m) is nn.Conv2d or isinstance(m, nn.BatchNorm2d)]
     if not any(isinstance(module, nn.BatchNorm2d) for module in plain):
         return
     hooks = [module.register_forward_hook(watch) for module in plain]
@@ -170,7 +174,8 @@ def fold_batch_norm(encoder: Encoder) -> None:
             hook.remove()
         for name, (conv, norm) in follows.items():
             encoder.set_submodule(names[conv], nn.utils.fuse_conv_bn_eval(conv, norm))
-            encoder.set_submodule(name, nn.Identity())
+            # timm's norms may have the activation inside.
+            encoder.set_submodule(name, getattr(norm, "act", nn.Identity()))
         if not (encoder(probe) - expected).norm() <= 1e-3 * expected.norm():
             # Something else reads a convolution's output too.
             for name, (conv, norm) in follows.items():

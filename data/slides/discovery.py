@@ -30,19 +30,21 @@ def index_slides(folder: Path) -> NameIndex[Source]:
         else:
             named.append((path, Source(path, (path,))))
     for parent, files in dicoms.items():
-        for source in _dicom_series(files):
-            named += [(path, source) for path in (parent, *source.files)]
+        series, unreadable = _dicom_series(files)
+        named += [(path, source) for source in series + unreadable for path in source.files]
+        named += [(parent, source) for source in series or unreadable[:1]]
     return NameIndex((path.relative_to(folder.parent).as_posix(), s) for path, s in named)
 
 
-def _dicom_series(files: list[Path]) -> list[Source]:
+def _dicom_series(files: list[Path]) -> tuple[list[Source], list[Source]]:
+    """The slides among these files, and each file that cannot be told to belong to one."""
     series: dict[str, list[Path]] = defaultdict(list)
+    unreadable = []
     for path in files:
         try:
             with as_slide_error("not DICOM"):
                 header = pydicom.dcmread(path, stop_before_pixels=True)
                 series[header.SeriesInstanceUID].append(path)
         except SlideError:
-            # It may be the finest level of any slide here, so none of them can be trusted.
-            return [Source(path, tuple(files))]
-    return [Source(paths[0], tuple(paths)) for paths in series.values()]
+            unreadable.append(Source(path, (path,)))
+    return [Source(paths[0], tuple(paths)) for paths in series.values()], unreadable

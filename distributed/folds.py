@@ -7,7 +7,6 @@ import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,48 +14,13 @@ from typing import Any
 import torch
 
 from gigamil.data.errors import InputError
+from gigamil.distributed.board import Board, Standing
 from gigamil.distributed.cluster import Cluster, attempt
 from gigamil.distributed.engine import DeepSpeedEngine, join_process_group
 from gigamil.models.training import FoldJob, train_fold
 
 POLL_SECONDS = 0.3
 MAX_RESTARTS = 3
-
-
-@dataclass
-class Standing:
-    epochs: dict[int, int] = field(default_factory=dict)
-    """Epochs done, by job."""
-    finished: set[int] = field(default_factory=set)
-    error: InputError | None = None
-
-
-class Board:
-    """Hands out the folds, and collects their progress."""
-
-    def __init__(self, jobs: int) -> None:
-        self._jobs, self._standing = jobs, Standing()
-        self._start = ""
-        self._waiting: list[int] = []
-
-    def take(self, start: str) -> int | None:
-        """`start` names the worker group; a new one inherits all that is unfinished."""
-        if start != self._start:
-            self._start = start
-            self._waiting = [job for job in range(self._jobs) if job not in self._standing.finished]
-        return self._waiting.pop(0) if self._waiting and not self._standing.error else None
-
-    def note_epoch(self, job: int, epoch: int) -> None:
-        self._standing.epochs[job] = epoch
-
-    def note_end(self, job: int, error: InputError | None) -> None:
-        if error:
-            self._standing.error = error
-        else:
-            self._standing.finished.add(job)
-
-    def standing(self) -> Standing:
-        return self._standing
 
 
 def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: Path) -> Iterator[Standing]:

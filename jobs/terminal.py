@@ -63,7 +63,8 @@ class Meter:
         task = bar.add_task(name, total=total, rate=unit)
 
         def rate() -> str:
-            return f"{unit}, {done / max(time.monotonic() - start, 1e-9):,.2f}/s"
+            pace = done / max(time.monotonic() - start, 1e-9)
+            return f"{unit}, {pace:,.1f}/s" if pace >= 1 else f"{unit}, {60 * pace:.1f}/min"
 
         def advance(amount: float) -> None:
             nonlocal done, printed
@@ -71,7 +72,7 @@ class Meter:
             bar.update(task, completed=done, rate=rate())
             if bar.disable and time.monotonic() - printed > LINE_EVERY_SECONDS:
                 printed = time.monotonic()
-                self.console.print(f"{name:<8} {done:,.0f} of {total:,} {rate()}")
+                self.console.print(f"{name:<8} {round(done, 1):,.10g} of {total:,} {rate()}")
 
         with ExitStack() as stack:
             if not bar.disable:

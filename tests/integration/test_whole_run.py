@@ -95,7 +95,7 @@ def test_a_local_run_stays_on_loopback(first):
 
 def test_the_terminal_shows_progress_and_results_only(first):
     assert first.done.stderr == ""
-    assert re.search(r"embed +\d+ tiles, [\d.]+/s", first.done.stdout)
+    assert re.search(r"embed +\d+ tiles, [\d.]+/(s|min)", first.done.stdout)
     assert re.search(r"tod_mil +\d\.\d{3} ± \d\.\d{3}", first.done.stdout)
     assert "out/results" in first.done.stdout and "INFO" not in first.done.stdout
     assert "Started a local Ray" in (first.out / "run.log").read_text()

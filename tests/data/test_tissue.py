@@ -79,8 +79,8 @@ def test_unscanned_areas(scene, kept, fill):
 @pytest.mark.parametrize("fill", [0, 12, 255])
 def test_a_small_tinted_scan_on_a_large_canvas(scene, kept, fill):
     canvas = np.full((24 * T, 24 * T, 3), fill, np.uint8)
-    canvas[: 4 * T, : 4 * T] = scene[: 4 * T, : 4 * T] * np.array([1, 0.98, 0.92])
-    assert kept(canvas) == {(x, y) for x, y in LEFT if y < 4}
+    canvas[: 8 * T, : 4 * T] = scene[:, : 4 * T] * np.array([1, 0.98, 0.92])
+    assert kept(canvas) == LEFT
 
 
 def test_transparent_areas(scene, kept):

@@ -42,7 +42,7 @@ def test_deepspeed_under_ray_train_equals_plain_torch(ray_started, tmp_path):
 
 
 def test_piece_size_and_stored_tars_change_no_feature(tmp_path, rng):
-    config = slide_cohort(tmp_path, 1) | {"weak": None, "models": None}
+    config = slide_cohort(tmp_path, 1) | {"task": {"type": "classification"}}
     write_svs(tmp_path / "slides" / "s00.svs", draw_slide(3000, True, rng), 0.5)
     config["tiling"] = {"size": 160}
 
@@ -99,7 +99,7 @@ def test_each_fold_fits_on_its_own_training_patients(tmp_path):
     assert [each["patches"] for each in classifiers] == [{"negative": 10, "positive": 4}] * 2
 
     shutil.rmtree(tmp_path / "out" / "weak")
-    shutil.copy(tmp_path / "patches/stroma/0.png", tmp_path / "patches/stroma/s02_x1.png")
+    shutil.copy(tmp_path / "patches/stroma/0.png", tmp_path / "patches/stroma/s04_x1.png")
     patches = ["weak.annotations=", f"weak.patches={tmp_path / 'patches'}", "weak.method=probe"]
     run(config, [*patches, "cv.folds=4"], until="score")
     classifiers = [Entry(path).record() for path in (tmp_path / "out" / "weak").iterdir()]

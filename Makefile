@@ -35,4 +35,3 @@ lint: install
 bench: install
 	$(BIN)/python tests/benchmarks/selection.py
 	$(BIN)/python tests/benchmarks/features.py
-	$(BIN)/python tests/benchmarks/large_bag.py

@@ -29,7 +29,9 @@ def _locate(value: Any, info: ValidationInfo) -> Path:
     if "://" in str(value):
         raise ValueError("should be a path on a local or shared disk; URLs are not supported")
     base = (info.context or {}).get("base", Path())
-    return (base / Path(value).expanduser()).resolve()
+    path = base / Path(value).expanduser()
+    # A link to a file keeps its own name, whose suffix tells the format.
+    return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
 Location = Annotated[Path, PlainValidator(_locate), PlainSerializer(str)]

@@ -1,6 +1,7 @@
 """SVS, Philips and generic tiled TIFF: pixels from cuCIM, the rest from OpenSlide."""
 
 import math
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,8 @@ class CuCimReader(OpenSlideReader):
     def _image(self) -> Any:
         if any(page.compression not in CUCIM_COMPRESSIONS for page in self._pages):
             return None
+        # Or cuCIM leaves a cufile.log in the working directory.
+        os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
         try:
             from cucim.clara import CuImage
 

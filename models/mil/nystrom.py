@@ -76,7 +76,7 @@ class NystromAttention(nn.Module):
         with torch.autocast(x_1NW.device.type, enabled=False):
             between = (q_marks.float() @ k_marks.float().mT / q_marks.shape[-1] ** 0.5).softmax(-1)
             spread = (iterative_pinv(between) @ gathered.float()).to(k_marks.dtype)
-        return merge_heads(attend(heads_of(self.query, x_1NW), k_marks, spread)) + convolved
+        return convolved.add_(merge_heads(attend(heads_of(self.query, x_1NW), k_marks, spread)))
 
     def _convolve(self, v_BNW: Tensor) -> Tensor:
         """Along the tokens, as products with a banded matrix: far faster than a depthwise conv."""
@@ -89,4 +89,5 @@ class NystromAttention(nn.Module):
         padded = functional.pad(v_BNW, (0, 0, reach, reach + -tokens % step))
         windows = padded.unflatten(-1, (self.heads, -1)).unfold(1, window, step)
         heads = [band[h] @ head.mT for h, head in enumerate(windows.unbind(2))]
+        del padded, windows  # For the largest bags, each of these is about a gigabyte.
         return torch.cat(heads, dim=-1).flatten(1, 2)[:, :tokens]

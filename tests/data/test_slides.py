@@ -1,6 +1,7 @@
 import io
 import os
 import signal
+import sys
 
 import cv2
 import numpy as np
@@ -51,9 +52,9 @@ def test_each_format_gives_the_pixels_at_its_coordinates(tmp_path, pixels, write
         assert difference(cut, pixels[y : y + 224, x : x + 224]) < 2.5
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="cuCIM is for Linux")
 @pytest.mark.parametrize("write", [formats.svs, formats.svs_jpeg2000, formats.philips])
 def test_the_real_cucim_reads_and_agrees_with_openslide(tmp_path, pixels, write, monkeypatch):
-    pytest.importorskip("cucim")
     path = write(tmp_path, pixels, 0.5)
     expected = np.asarray(openslide.OpenSlide(path).read_region((101, 203), 0, (700, 600)))
     with open_slide(path) as slide:

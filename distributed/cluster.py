@@ -7,10 +7,8 @@ from functools import cached_property
 from itertools import islice
 from typing import Any, Self
 
-from pydantic import Field
-
 from gigamil.data.errors import InputError, SlideError
-from gigamil.data.settings import Settings
+from gigamil.distributed.config import ClusterConfig
 from gigamil.distributed.local import environment, local_ray
 from gigamil.models.hardware import Hardware, detect_hardware, prepare_worker
 
@@ -26,11 +24,6 @@ TASKS_IN_FLIGHT = 2000
 
 Work = Callable[[], Any]
 Failure = SlideError | InputError
-
-
-class ClusterConfig(Settings):
-    cpus: int | None = Field(None, ge=1)
-    workers_per_gpu: int = Field(4, ge=1, le=64)
 
 
 class Cluster:

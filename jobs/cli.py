@@ -59,6 +59,17 @@ def _parser() -> argparse.ArgumentParser:
     running = commands.add_parser("run", parents=[configured], help="tile, embed, select and train")
     running.add_argument("--until", choices=STAGES[:-1], default=STAGES[-1], help="the last stage")
     running.set_defaults(command=_run)
+
+    submit = commands.add_parser("submit", parents=[configured], help="run it as a Ray job")
+    submit.add_argument("--address", required=True, metavar="URL", help="of Ray's job server")
+    submit.set_defaults(command=_submit)
+
+    k8s = commands.add_parser("k8s", parents=[configured], help="print a RayJob manifest")
+    k8s.add_argument("--image", required=True, help="built from infra/Dockerfile")
+    k8s.set_defaults(command=_k8s)
+
+    doctor = commands.add_parser("doctor", help="check this machine's fast paths")
+    doctor.set_defaults(command=_doctor)
     return parser
 
 
@@ -84,3 +95,22 @@ def _demo(args: argparse.Namespace) -> int:
     config = build_demo(args.folder)
     print(f"Running {config}", flush=True)
     return SLIDES_LEFT_OUT if run(config).left_out else OK
+
+
+def _submit(args: argparse.Namespace) -> int:
+    from gigamil.jobs.submit import submit
+
+    return submit(args.config, args.overrides, args.address)
+
+
+def _k8s(args: argparse.Namespace) -> int:
+    from gigamil.jobs.k8s import ray_job_manifest
+
+    print(ray_job_manifest(args.config, args.overrides, args.image), end="")
+    return OK
+
+
+def _doctor(_: argparse.Namespace) -> int:
+    from gigamil.jobs.doctor import examine
+
+    return OK if examine() else FAULT

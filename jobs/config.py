@@ -18,7 +18,7 @@ from gigamil.data.rows import CohortConfig
 from gigamil.data.settings import Location, Settings, did_you_mean
 from gigamil.data.splits import CVConfig
 from gigamil.data.weak_labels import WeakConfig
-from gigamil.distributed.cluster import ClusterConfig
+from gigamil.distributed.config import ClusterConfig
 from gigamil.models.encoder_files import EncoderConfig
 from gigamil.models.mil import MODEL_CONFIGS, ModelConfig
 from gigamil.models.recipe import TrainConfig

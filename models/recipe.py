@@ -26,6 +26,8 @@ class TrainConfig(Settings):
     standardise: bool = False
     max_tiles: int = Field(100_000, ge=1)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    workers_per_fold: int = Field(1, ge=1)
+    zero_stage: int = Field(0, ge=0, le=2)
 
     @property
     def warmup_epochs(self) -> int:

@@ -1,6 +1,7 @@
 import pytest
 
-from gigamil.distributed.cluster import Cluster, ClusterConfig
+from gigamil.distributed.cluster import Cluster
+from gigamil.distributed.config import ClusterConfig
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 # The four source folders under their import names, for tools that read files and not metadata.
 LINKED := .venv/linked
+SERVERS := .venv/servers
 
-.PHONY: install install-gpu demo test lint bench
+.PHONY: install install-gpu demo test test-cluster lint bench
 
 install: $(INSTALLED)
 
@@ -23,6 +24,13 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+$(SERVERS)/bin/weed: | $(INSTALLED)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(SERVERS) --channel conda-forge \
+		--override-channels seaweedfs etcd kubernetes-server kubernetes-client
+
+test-cluster: install $(SERVERS)/bin/weed
+	PATH="$$PATH:$(CURDIR)/$(SERVERS)/bin" $(BIN)/pytest tests/cluster
 
 lint: install
 	$(BIN)/ruff check .

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import Element
 
@@ -12,6 +11,7 @@ import shapely
 from defusedxml import ElementTree
 
 from gigamil.data.errors import InputError
+from gigamil.data.paths import AnyPath
 from gigamil.data.tables import fold
 
 UNNAMED = "unnamed"
@@ -27,7 +27,7 @@ class Shape:
     """Points or an area, in level-0 pixels."""
 
 
-def read_annotations(path: Path, scan_origin: tuple[float, float] = (0, 0)) -> list[Shape]:
+def read_annotations(path: AnyPath, scan_origin: tuple[float, float] = (0, 0)) -> list[Shape]:
     """QuPath counts from the corner of the scanned area, which lies at `scan_origin`."""
     try:
         if path.suffix.lower() != ".xml":

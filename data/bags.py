@@ -1,11 +1,12 @@
 """Where a training bag is stored, and a reader that keeps as many in memory as it may."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
+from gigamil.data.cache import Cache
 from gigamil.data.features import Bag, read_bag
+from gigamil.data.paths import AnyPath
 from gigamil.data.store import Entry
 
 CACHE_BYTES = 1 << 30
@@ -16,11 +17,13 @@ class FeatureFile:
     """All of a slide's tiles."""
 
     key: str
-    path: Path
+    path: AnyPath
     mpp: float | None = None
+    cache: Cache = Cache()
 
     def load(self) -> Bag:
-        return read_bag(self.path, self.mpp)
+        with self.cache.file(self.key, self.path) as path:
+            return read_bag(path, self.mpp)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Selection:
         return self.entry.key
 
     def save(self, bag: Bag, indices: np.ndarray) -> None:
-        chosen = {k: v for k, v in vars(bag.take(indices)).items() if isinstance(v, np.ndarray)}
+        """`bag` holds the chosen tiles, and `indices` their places in the whole slide."""
+        chosen = {k: v for k, v in vars(bag).items() if isinstance(v, np.ndarray)}
         self.entry.commit(chosen | {"indices": indices}, tiles=len(indices))
 
     def load(self) -> Bag:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from gigamil.data.errors import InputError, Problems, some_of
 from gigamil.data.files import FEATURE_SUFFIXES, NameIndex, bare_name, list_files
 from gigamil.data.grid import PLAUSIBLE_MPP
 from gigamil.data.outcomes import ClassificationConfig, NoOutcome, Outcome, TaskConfig
+from gigamil.data.paths import AnyPath
 from gigamil.data.rows import CohortConfig, JoinedTables, Row
 from gigamil.data.slides.discovery import Source, index_slides
 from gigamil.data.tables import Cell, fold
@@ -83,7 +83,7 @@ def _index(config: CohortConfig) -> NameIndex[Source]:
         return index_slides(config.slides)
     assert config.features
     files = list_files(config.features, FEATURE_SUFFIXES, "cohort.features")
-    return NameIndex((path.as_posix(), Source(path, (path,))) for path in files)
+    return NameIndex((str(path), Source(path, (path,))) for path in files)
 
 
 def _patient_note(config: CohortConfig, column: str | None, has_patients: bool) -> list[str]:
@@ -154,7 +154,7 @@ def _settle_classes(cohort: Cohort, task: ClassificationConfig, rows: list[Row])
     cohort.classes = task.ordered_classes(spellings)
 
 
-def _check_survival(cohort: Cohort, table: Path) -> None:
+def _check_survival(cohort: Cohort, table: AnyPath) -> None:
     outcomes: dict[str, set[Outcome]] = defaultdict(set)
     for case in cohort.cases.values():
         outcomes[case.patient_id].add(case.outcome)

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from gigamil.data.errors import SlideError, as_slide_error
+from gigamil.data.paths import AnyPath
 from gigamil.data.store import writing
 
 MAX_BAG_TILES = 1_000_000
@@ -48,9 +49,8 @@ def read_bag(path: Path, mpp: float | None = None) -> Bag:
         return bag if (np.diff(order) > 0).all() else bag.take(order)
 
 
-def describe_bag(path: Path, mpp: float | None) -> dict[str, Any]:
-    """Reads every value, so that a bad one is found before training."""
-    bag = read_bag(path, mpp)
+def describe_bag(bag: Bag) -> dict[str, Any]:
+    """Looks at every value, so that a bad one is found before training."""
     for name, values in vars(bag).items():
         if isinstance(values, np.ndarray) and not np.isfinite([values.min(), values.max()]).all():
             raise SlideError(f"its {name} hold NaN or infinite values; extract them again")
@@ -60,7 +60,7 @@ def describe_bag(path: Path, mpp: float | None) -> dict[str, Any]:
 
 
 def write_features(
-    path: Path,
+    path: AnyPath,
     pieces: Iterable[tuple[np.ndarray, np.ndarray]],
     coords: np.ndarray,
     attributes: Mapping[str, Any],

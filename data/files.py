@@ -4,11 +4,12 @@ import os
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable
-from pathlib import Path
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path, PurePosixPath
 from typing import Generic, TypeVar
 
 from gigamil.data.errors import InputError
+from gigamil.data.paths import AnyPath, file_sizes
 
 T = TypeVar("T")
 
@@ -22,24 +23,38 @@ _KNOWN_SUFFIXES = SLIDE_SUFFIXES + FEATURE_SUFFIXES + ANNOTATION_SUFFIXES
 _TCGA_UUID = re.compile(r"(?<=.)\.[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$", re.IGNORECASE)
 
 
-def list_files(folder: Path, suffixes: Collection[str], setting: str) -> list[Path]:
+def list_files(folder: AnyPath, suffixes: Collection[str], setting: str) -> list[AnyPath]:
     """Files at any depth with one of these suffixes in any letter case, less hidden ones."""
     if not folder.is_dir():
         raise InputError(f"{setting}: {folder} is not a folder")
-    found, visited = [], set()
+    wanted = tuple(suffixes)
+    names = _walk(folder) if isinstance(folder, Path) else map(PurePosixPath, file_sizes(folder))
+    return [
+        folder / str(name)
+        for name in sorted(names)
+        if name.name.lower().endswith(wanted) and not any(map(_is_hidden, name.parts))
+    ]
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX"))
+
+
+def _walk(folder: Path) -> Iterator[PurePosixPath]:
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         real = os.path.realpath(parent)
         if real in visited:
             folders.clear()
             continue
         visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
-        found += [
-            Path(parent, name)
-            for name in names
-            if name.lower().endswith(tuple(suffixes)) and not name.startswith(".")
-        ]
-    return sorted(found)
+        folders[:] = sorted(name for name in folders if not _is_hidden(name))
+        below = os.path.relpath(parent, folder)
+        yield from (PurePosixPath(below, name) for name in names)
+
+
+def name_below(path: AnyPath, folder: AnyPath) -> str:
+    return "/".join(path.parts[len(folder.parts) :])
 
 
 def bare_name(name: str) -> str:
@@ -82,6 +97,6 @@ class NameIndex(Generic[T]):
         return list(dict.fromkeys(found or self._bare.get(_without_uuid(bare), [])))
 
 
-def index_files(folder: Path, suffixes: Collection[str], setting: str) -> NameIndex[Path]:
+def index_files(folder: AnyPath, suffixes: Collection[str], setting: str) -> NameIndex[AnyPath]:
     files = list_files(folder, suffixes, setting)
-    return NameIndex((path.relative_to(folder).as_posix(), path) for path in files)
+    return NameIndex((name_below(path, folder), path) for path in files)

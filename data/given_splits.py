@@ -3,11 +3,11 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 
 from gigamil.data.cohort import Cohort
 from gigamil.data.errors import InputError, Problems, some_of
 from gigamil.data.files import NameIndex, list_files
+from gigamil.data.paths import AnyPath
 from gigamil.data.splits import ROLES, Fold, draw_validation, patient_strata
 from gigamil.data.tables import fold as folded
 from gigamil.data.tables import read_table
@@ -16,8 +16,8 @@ from gigamil.data.values import is_missing
 _FILE_NAME = re.compile(r"(?:splits_|fold_?)(\d+)\.csv", re.IGNORECASE)
 
 
-def read_folds(folder: Path, cohort: Cohort, seeds: Sequence[int]) -> list[Fold]:
-    files: dict[int, Path] = {}
+def read_folds(folder: AnyPath, cohort: Cohort, seeds: Sequence[int]) -> list[Fold]:
+    files: dict[int, AnyPath] = {}
     for path in list_files(folder, [".csv"], "cv.splits"):
         match = _FILE_NAME.fullmatch(path.name)
         if match and files.setdefault(int(match[1]), path) != path:
@@ -33,7 +33,7 @@ def read_folds(folder: Path, cohort: Cohort, seeds: Sequence[int]) -> list[Fold]
     return sorted(folds, key=lambda fold: seeds.index(fold.seed))
 
 
-def _read_roles(path: Path, cohort: Cohort) -> dict[str, str]:
+def _read_roles(path: AnyPath, cohort: Cohort) -> dict[str, str]:
     table = read_table(path, ["train"], "cv.splits")
     if not table.find("test"):
         raise InputError(f"{path}: no 'test' column; if 'val' is the test set, rename it")

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
@@ -13,6 +12,7 @@ from gigamil.data.errors import InputError, Problems, some_of
 from gigamil.data.files import NameIndex, bare_name, list_files
 from gigamil.data.grid import TilingConfig
 from gigamil.data.jpeg import encode_tile, resize
+from gigamil.data.paths import AnyPath, concurrently
 from gigamil.data.rows import PATIENT_COLUMNS, SLIDE_COLUMNS, tcga_patient
 from gigamil.data.settings import did_you_mean
 from gigamil.data.slides.reader import on_white
@@ -26,7 +26,7 @@ MAX_PATCH_SIDE = 8192
 
 @dataclass(frozen=True)
 class Patch:
-    path: Path
+    path: AnyPath
     name: str
     """Its class."""
     patients: frozenset[str]
@@ -37,7 +37,7 @@ def find_patches(config: WeakConfig, cases: Collection[Case]) -> list[Patch]:
     assert config.patches
     files = list_files(config.patches, PATCH_SUFFIXES, "weak.patches")
     files = [path for path in files if path.parent != config.patches]
-    classes = {path: fold(path.relative_to(config.patches).parts[0]) for path in files}
+    classes = {path: fold(path.parts[len(config.patches.parts)]) for path in files}
     names, problems = sorted(set(classes.values())), Problems()
     for name in config.positive:
         if fold(name) not in names:
@@ -47,9 +47,12 @@ def find_patches(config: WeakConfig, cases: Collection[Case]) -> list[Patch]:
             )
     if not problems and len(names) <= len({fold(name) for name in config.positive}):
         problems.append(f"weak.patches: {config.patches} needs a class that is not positive")
-    for path in files:
+
+    def inspect(path: AnyPath) -> None:
         with problems.gathering():
             _open(path, decode=False)
+
+    concurrently(inspect, files, config.patches)
     problems.raise_any()
     listed = _listed_patients(config.table, files, cases) if config.table else {}
     owners = _owners(cases)
@@ -59,7 +62,7 @@ def find_patches(config: WeakConfig, cases: Collection[Case]) -> list[Patch]:
     ]
 
 
-def patch_as_tile(path: Path, mpp: float, tiling: TilingConfig) -> bytes:
+def patch_as_tile(path: AnyPath, mpp: float, tiling: TilingConfig) -> bytes:
     """At the tiles' scale and size: a larger patch is cropped, a smaller one mirrored outwards."""
     pixels, size = _open(path), tiling.size
     height, width = (max(1, round(side * mpp / tiling.mpp)) for side in pixels.shape[:2])
@@ -69,7 +72,7 @@ def patch_as_tile(path: Path, mpp: float, tiling: TilingConfig) -> bytes:
     return encode_tile(pixels[top : top + size, left : left + size])
 
 
-def _open(path: Path, decode: bool = True) -> np.ndarray:
+def _open(path: AnyPath, decode: bool = True) -> np.ndarray:
     try:
         with path.open("rb") as file, Image.open(file) as image:
             if max(image.size) > MAX_PATCH_SIDE or image.mode not in ("RGB", "RGBA", "P"):
@@ -92,11 +95,11 @@ def _owners(cases: Iterable[Case]) -> dict[tuple[str, ...], set[str]]:
 
 
 def _named_patients(
-    path: Path, root: Path, owners: Mapping[tuple[str, ...], set[str]]
+    path: AnyPath, root: AnyPath, owners: Mapping[tuple[str, ...], set[str]]
 ) -> frozenset[str]:
     """Whose id stands in the path. An id of digits alone must lead a name, or it is a counter."""
     patients: set[str] = set()
-    for words in map(_words, path.relative_to(root).parts[1:]):
+    for words in map(_words, path.parts[len(root.parts) + 1 :]):
         for start in range(len(words)):
             for end in range(start + 1, len(words) + 1):
                 if not start or not "".join(words[start:end]).isdigit():
@@ -105,15 +108,15 @@ def _named_patients(
 
 
 def _listed_patients(
-    path: Path, files: list[Path], cases: Collection[Case]
-) -> dict[Path, frozenset[str]]:
+    path: AnyPath, files: list[AnyPath], cases: Collection[Case]
+) -> dict[AnyPath, frozenset[str]]:
     table = read_table(path, PATCH_COLUMNS, "weak.table")
     patch_column = table.find(*PATCH_COLUMNS) or ""
     slide_column = table.find("slide_id", "slide")
     column = slide_column or table.find(*PATIENT_COLUMNS)
     if not column:
         raise InputError(f"{path}: needs a column '{SLIDE_COLUMNS[0]}' or '{PATIENT_COLUMNS[0]}'")
-    patches = NameIndex((file.as_posix(), file) for file in files)
+    patches = NameIndex((str(file), file) for file in files)
     patients = NameIndex(
         (case.slide_id if slide_column else fold(case.patient_id), case.patient_id)
         for case in cases

@@ -15,6 +15,9 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from upath import UPath
+
+from gigamil.data.paths import AnyPath, parse_url
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -23,18 +26,23 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" (did you mean '{by_folded[nearest[0]]}'?)" if nearest else ""
 
 
-def _locate(value: Any, info: ValidationInfo) -> Path:
+def locate(value: Any, base: Path = Path()) -> AnyPath:
+    if isinstance(value, UPath):
+        return value
     if not isinstance(value, str | os.PathLike) or not str(value):
         raise ValueError("should be a path")
     if "://" in str(value):
-        raise ValueError("should be a path on a local or shared disk; URLs are not supported")
-    base = (info.context or {}).get("base", Path())
+        return parse_url(str(value))
     path = base / Path(value).expanduser()
     # A link to a file keeps its own name, whose suffix tells the format.
     return path.resolve() if path.is_dir() else path.parent.resolve() / path.name
 
 
-Location = Annotated[Path, PlainValidator(_locate), PlainSerializer(str)]
+def _locate(value: Any, info: ValidationInfo) -> AnyPath:
+    return locate(value, (info.context or {}).get("base", Path()))
+
+
+Location = Annotated[AnyPath, PlainValidator(_locate), PlainSerializer(str)]
 Names = Annotated[
     tuple[str, ...], BeforeValidator(lambda one: one if isinstance(one, list | tuple) else [one])
 ]

@@ -1,13 +1,17 @@
 """A slide's tiles as stored results: the survey of its tissue, and WebDataset tars in pieces."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
 
+from gigamil.data.cache import Cache
 from gigamil.data.grid import Grid, TilingConfig
 from gigamil.data.isolation import isolated
+from gigamil.data.paths import AnyPath, file_sizes
+from gigamil.data.slides.discovery import Source
 from gigamil.data.store import Entry, Store, digest, write_bytes, writing
 from gigamil.data.tiling import cut_tiles, survey_slide
 
@@ -19,13 +23,14 @@ class SlideTiles:
     """Names one slide's tiles. Every stage gets their pixels through `read_piece`."""
 
     store: Store
-    path: Path
+    source: Source
     identity: str
     config: TilingConfig
     listed_mpp: float | None = None
     decoder: str = "cpu"
+    cache: Cache = Cache()
 
-    @property
+    @cached_property
     def survey(self) -> Entry:
         settings = self.config.model_dump(include={"mpp", "size", "slide_mpp", "min_tissue"})
         return self.store.entry("surveys", slide=self.identity, listed=self.listed_mpp, **settings)
@@ -40,7 +45,8 @@ class SlideTiles:
         return self.store.entry("tiles", pixels=self.pixels_key, piece=self.config.piece_tiles)
 
     def run_survey(self) -> None:
-        survey = isolated(survey_slide, self.path, self.config, self.listed_mpp)
+        with self._file() as path:
+            survey = isolated(survey_slide, path, self.config, self.listed_mpp)
         write_bytes(self.survey.folder / PICTURE_NAME, survey.picture)
         self.survey.commit({"cells": survey.cells}, grid=survey.grid, tiles=len(survey.cells))
 
@@ -54,7 +60,7 @@ class SlideTiles:
         """The tile indices of each piece."""
         return _pieces(self.survey, self.grid().block, self.config.piece_tiles)
 
-    def tar_path(self, piece: int) -> Path:
+    def tar_path(self, piece: int) -> AnyPath:
         return self.tars.folder / f"{piece:05}.tar"
 
     def read_piece(self, piece: int, indices: np.ndarray) -> list[bytes]:
@@ -72,22 +78,33 @@ class SlideTiles:
         return tiles
 
     def cut(self, indices: np.ndarray) -> list[bytes]:
-        return isolated(
-            cut_tiles, self.path, self.grid(), _cells(self.survey)[indices], self.decoder
-        )
+        with self._file() as path:
+            cells = _cells(self.survey)[indices]
+            return isolated(cut_tiles, path, self.grid(), cells, self.decoder)
+
+    def _file(self) -> AbstractContextManager[Path]:
+        return self.cache.file(self.identity, self.source.path, self.source.files)
 
     def has_piece(self, piece: int) -> bool:
         return self.tar_path(piece).exists()
+
+    def missing_pieces(self) -> dict[int, int]:
+        """The number of tiles in each."""
+        return pieces_not_in(self.tars.folder, self.pieces())
 
     def run_piece(self, piece: int) -> None:
         if not self.has_piece(piece):
             self.read_piece(piece, self.pieces()[piece])
 
     def finish(self) -> None:
-        pieces = range(len(self.pieces()))
-        if all(map(self.has_piece, pieces)):
-            shards = [self.tar_path(piece).name for piece in pieces]
+        if not self.missing_pieces():
+            shards = [self.tar_path(piece).name for piece in range(len(self.pieces()))]
             self.tars.commit(shards=shards, tiles=self.survey.record()["tiles"])
+
+
+def pieces_not_in(folder: AnyPath, pieces: list[np.ndarray]) -> dict[int, int]:
+    stored = {name.removesuffix(".tar") for name in file_sizes(folder)}
+    return {piece: len(tiles) for piece, tiles in enumerate(pieces) if f"{piece:05}" not in stored}
 
 
 @lru_cache(maxsize=4)
@@ -108,7 +125,7 @@ def _pieces(survey: Entry, block: int, piece_tiles: int) -> list[np.ndarray]:
     return [np.sort(piece) for piece in np.split(order, cuts[1:])]
 
 
-def _write_tar(path: Path, keys: list[str], tiles: list[bytes], coords: np.ndarray) -> None:
+def _write_tar(path: AnyPath, keys: list[str], tiles: list[bytes], coords: np.ndarray) -> None:
     from webdataset import TarWriter  # It imports torch, which planning does without.
 
     with writing(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
@@ -116,7 +133,7 @@ def _write_tar(path: Path, keys: list[str], tiles: list[bytes], coords: np.ndarr
             tar.write({"__key__": key, "jpg": tile, "json": {"x": x, "y": y}})
 
 
-def _read_tar(path: Path) -> list[bytes]:
+def _read_tar(path: AnyPath) -> list[bytes]:
     from webdataset.tariterators import tar_file_iterator
 
     with path.open("rb") as file:

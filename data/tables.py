@@ -7,12 +7,12 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 
 import python_calamine
 import webencodings
 
 from gigamil.data.errors import InputError, Problems, some_of
+from gigamil.data.paths import AnyPath
 from gigamil.data.settings import did_you_mean
 
 MAX_TABLE_BYTES = 200_000_000
@@ -38,7 +38,7 @@ class Cell:
 
 @dataclass(frozen=True, eq=False)
 class Table:
-    path: Path
+    path: AnyPath
     header: list[str]
     rows: dict[int, list[str]]
     """By line number."""
@@ -76,7 +76,7 @@ def no_such_column(name: str, setting: str, *tables: Table) -> InputError:
     )
 
 
-def read_table(path: Path, key: Sequence[str], setting: str, sheet: str | None = None) -> Table:
+def read_table(path: AnyPath, key: Sequence[str], setting: str, sheet: str | None = None) -> Table:
     """The table whose header has one of the `key` columns, which `setting` names."""
     if not path.is_file():
         raise InputError(f"{path}: no such file")
@@ -97,7 +97,7 @@ def read_table(path: Path, key: Sequence[str], setting: str, sheet: str | None =
     return _table(path, header, _text_rows(path, text, delimiter, after=line), delimiter)
 
 
-def _refuse_large(path: Path, size: int) -> None:
+def _refuse_large(path: AnyPath, size: int) -> None:
     if size > MAX_TABLE_BYTES:
         raise InputError(
             f"{path}: {size:,} bytes is past the limit of {MAX_TABLE_BYTES:,} for a table; "
@@ -105,7 +105,7 @@ def _refuse_large(path: Path, size: int) -> None:
         )
 
 
-def _text_rows(path: Path, text: str, mark: str, after: int = 0) -> Rows:
+def _text_rows(path: AnyPath, text: str, mark: str, after: int = 0) -> Rows:
     lines = islice(io.StringIO(text, newline=""), after, None)
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True, strict=True)
     line = after + 1
@@ -125,7 +125,7 @@ def _top_lines(text: str, mark: str) -> list[tuple[int, list[str]]]:
     return [(line, [cell.strip() for cell in row]) for line, row in enumerate(rows, 1)]
 
 
-def _read_workbook(path: Path, key: Sequence[str], setting: str, sheet: str | None) -> Table:
+def _read_workbook(path: AnyPath, key: Sequence[str], setting: str, sheet: str | None) -> Table:
     try:
         content = io.BytesIO(path.read_bytes())
         if zipfile.is_zipfile(content):
@@ -174,7 +174,7 @@ def _header(top: list[tuple[int, list[str]]], key: Sequence[str]) -> tuple[int, 
 
 
 def _no_header(
-    path: Path, top: list[tuple[int, list[str]]], key: Sequence[str], setting: str
+    path: AnyPath, top: list[tuple[int, list[str]]], key: Sequence[str], setting: str
 ) -> InputError:
     widest = max((row for _, row in top), key=len, default=[])
     if not any(widest):
@@ -182,7 +182,7 @@ def _no_header(
     return no_such_column(key[0], setting, Table(path, widest, {}, None))
 
 
-def _table(path: Path, header: list[str], rows: Rows, delimiter: str | None) -> Table:
+def _table(path: AnyPath, header: list[str], rows: Rows, delimiter: str | None) -> Table:
     kept, problems = {}, Problems()
     for line, row in rows:
         is_comment = row and row[0].startswith("#") and not any(row[1:])

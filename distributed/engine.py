@@ -8,18 +8,23 @@ from torch import Tensor
 
 from gigamil.models.training import Objective
 
+ZERO_BUCKET_VALUES = 10_000_000
 
-def join_process_group(device: torch.device) -> None:
-    """A world of this worker alone, with no TCP rendezvous: that would listen on all interfaces."""
-    os.environ.update(
-        RANK="0", WORLD_SIZE="1", LOCAL_RANK=str(device.index or 0), DS_ACCELERATOR=device.type
-    )
+
+def join_process_group(
+    device: torch.device, store: dist.Store | None = None, rank: int = 0, size: int = 1
+) -> None:
+    """By default a world of this worker alone."""
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(size), LOCAL_RANK=str(device.index or 0))
+    os.environ["DS_ACCELERATOR"] = device.type
     backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    dist.init_process_group(backend, store=store or dist.HashStore(), rank=rank, world_size=size)
 
 
 class DeepSpeedEngine:
-    def __init__(self, objective: Objective, optimizer: torch.optim.Optimizer) -> None:
+    def __init__(
+        self, objective: Objective, optimizer: torch.optim.Optimizer, zero_stage: int = 0
+    ) -> None:
         import deepspeed
 
         # Training does not need this op, and building it takes a compiler and 40 s.
@@ -28,9 +33,12 @@ class DeepSpeedEngine:
             "train_micro_batch_size_per_gpu": 1,
             "gradient_clipping": 0.0,  # The default is 1.
             "steps_per_print": 10**9,
+            # The default buckets take 2 GB each.
+            "zero_optimization": {"stage": zero_stage, "reduce_bucket_size": ZERO_BUCKET_VALUES},
+            "zero_allow_untested_optimizer": True,
         }
         self._engine, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=config)
-        self._engine.enable_backward_allreduce = dist.get_world_size() > 1
+        self._engine.enable_backward_allreduce = dist.get_world_size() > 1 or zero_stage > 0
         self._optimizer = optimizer
         self.device: torch.device = self._engine.device
 

@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from gigamil.data.cache import FOLDER_VARIABLE
+
 LOCAL_SETTINGS = {
     # Despite its name, this is what keeps Ray from swapping loopback for a routable address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -49,6 +51,8 @@ def local_ray(cpus: int | None) -> Iterator[None]:
         tempfile.TemporaryDirectory(
             prefix="gigamil-", dir="/tmp", ignore_cleanup_errors=True
         ) as tmp,
+        tempfile.TemporaryDirectory(prefix="gigamil-cache-", ignore_cleanup_errors=True) as cache,
+        environment({FOLDER_VARIABLE: os.environ.get(FOLDER_VARIABLE, cache)}),
         environment({"RAY_AUTH_TOKEN": _TOKEN, **LOCAL_SETTINGS}),
     ):
         import ray

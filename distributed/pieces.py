@@ -5,38 +5,55 @@ task stage that a full pool could starve.
 """
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from gigamil.data.errors import SlideError
-from gigamil.distributed.cluster import Cluster, Work, attempt, slide_failure
-
-# Ray Data would retry for ever a piece that runs its worker out of memory.
-RETRIES = 3
+from gigamil.distributed.background import polled
+from gigamil.distributed.cluster import POLL_SECONDS, Cluster, Outcomes
+from gigamil.distributed.worker import Needs, Work, attempt, slide_failure
 
 
 class PieceWorker:
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        failure = attempt(pickle.loads(row["work"]))
+        failure = attempt(pickle.loads(row["work"]), self._needs)
         return {"index": row["index"], "failure": pickle.dumps(failure)}
 
 
-def run_pieces(
-    cluster: Cluster, works: Sequence[Work], gpu: bool
-) -> Iterator[tuple[int, SlideError | None]]:
+def run_pieces(cluster: Cluster, works: Sequence[Work], gpu: bool) -> Outcomes:
     """Like `Cluster.run`, for work that is worth a warm worker."""
-    if not works:
-        return
+    return cluster.despite_deaths(partial(_on_a_pool, cluster, gpu), works)
+
+
+def _on_a_pool(cluster: Cluster, gpu: bool, works: Sequence[Work]) -> Outcomes:
     share = cluster.gpu_share(gpu)
-    workers = min(len(works), cluster.slots(share))
+    workers = min(len(works), cluster.require(1, share))
     import ray.data
 
     rows = [{"index": index, "work": pickle.dumps(work)} for index, work in enumerate(works)]
-    pool = ray.data.ActorPoolStrategy(size=workers, max_tasks_in_flight_per_actor=1)
-    pieces = ray.data.from_items(rows, override_num_blocks=len(rows))
-    results = pieces.map(
-        PieceWorker, compute=pool, num_cpus=1, num_gpus=share, max_task_retries=RETRIES
+    pool = ray.data.ActorPoolStrategy(
+        min_size=workers if cluster.is_private else 1,
+        initial_size=workers,
+        max_size=workers if cluster.is_private else len(works),
+        max_tasks_in_flight_per_actor=1,
     )
-    for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+    results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+        PieceWorker,
+        fn_constructor_args=[cluster.needs],
+        compute=pool,
+        num_cpus=1,
+        num_gpus=share,
+        # Or a piece would wait for ever for its actor to restart on a node that is gone.
+        max_restarts=0,
+        max_task_retries=0,
+    )
+    batches = partial(results.iter_batches, batch_size=None, prefetch_batches=0)
+    for batch in polled(batches, POLL_SECONDS):
+        if batch is None:
+            cluster.require(1, share)
+            continue
         for index, failure in zip(batch["index"], batch["failure"], strict=True):
             yield int(index), slide_failure(pickle.loads(failure))

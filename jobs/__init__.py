@@ -18,9 +18,11 @@ def run(
 ) -> "RunResult":
     """Runs a config, given as a YAML file or a mapping. Raises InputError for bad input."""
     # Imported here so that `gigamil --help` does not wait for torch.
+    from gigamil.data.paths import store_access
     from gigamil.jobs.config import load_config
     from gigamil.jobs.pipeline import run_pipeline
 
     if until not in STAGES:
         raise ValueError(f"until must be one of {STAGES}")
-    return run_pipeline(load_config(config, overrides), until)
+    with store_access():
+        return run_pipeline(load_config(config, overrides), until)

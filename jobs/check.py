@@ -54,7 +54,11 @@ def print_plan(console: Console, plan: Plan) -> None:
 
 
 def _print_tiling(console: Console, plan: Plan) -> None:
-    tiling, grids = plan.config.tiling, [plan.grids[slide] for slide in plan.cases]
+    tiling, grids = plan.config.tiling, [plan.grids[s] for s in plan.cases if s in plan.grids]
+    if unread := len(plan.cases) - len(grids):
+        console.print(f"{unread:,} slides are in an object store; workers check them when it runs")
+    if not grids:
+        return
     mpps = [grid.slide_mpp for grid in grids]
     console.print(
         f"Tiles: {tiling.size} px at {tiling.mpp} µm/px, from slides at {min(mpps):.4g} to "

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -23,8 +24,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # Not every terminal has µ and ±.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    from gigamil.data.paths import store_access
+
     try:
-        return args.command(args)
+        with store_access():
+            return args.command(args)
     except InputError as error:
         print(f"gigamil: {error}", file=sys.stderr)
         return BAD_INPUT
@@ -68,13 +72,20 @@ def _parser() -> argparse.ArgumentParser:
     k8s.add_argument("--image", required=True, help="built from infra/Dockerfile")
     k8s.set_defaults(command=_k8s)
 
+    clean = commands.add_parser("clean", help="list or remove what no run refers to")
+    clean.add_argument("store", metavar="STORE", help="a folder or s3:// URL")
+    clean.add_argument("--remove", action="store_true", help="delete what is listed")
+    clean.set_defaults(command=_clean)
+
     doctor = commands.add_parser("doctor", help="check this machine's fast paths")
     doctor.set_defaults(command=_doctor)
     return parser
 
 
 def _run(args: argparse.Namespace) -> int:
-    return SLIDES_LEFT_OUT if run(args.config, args.overrides, until=args.until).left_out else OK
+    left_out = run(args.config, args.overrides, until=args.until).left_out
+    # Kubernetes would take 3 for a failure, and run the job again.
+    return SLIDES_LEFT_OUT if left_out and "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ else OK
 
 
 def _check(args: argparse.Namespace) -> int:
@@ -107,6 +118,13 @@ def _k8s(args: argparse.Namespace) -> int:
     from gigamil.jobs.k8s import ray_job_manifest
 
     print(ray_job_manifest(args.config, args.overrides, args.image), end="")
+    return OK
+
+
+def _clean(args: argparse.Namespace) -> int:
+    from gigamil.jobs.clean import clean
+
+    clean(args.store, args.remove)
     return OK
 
 

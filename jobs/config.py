@@ -27,6 +27,7 @@ from gigamil.models.sp_lnpl import SelectConfig
 
 class TrackingConfig(Settings):
     uri: str | None = None
+    wait_minutes: float = Field(10, ge=0)
 
 
 def _model_config(given: Any) -> Any:
@@ -60,7 +61,7 @@ class Config(Settings):
 
     @property
     def title(self) -> str:
-        return self.name or self.output.name
+        return self.name or self.output.name or "gigamil"
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
@@ -155,6 +156,10 @@ def _explain(error: Any) -> str:
         message = "is required"
     elif error["type"].startswith("union_tag"):
         message = "type should be classification or survival"
-    elif isinstance(error["input"], str) and error["type"] != "value_error":
+    elif (
+        isinstance(error["input"], str)
+        and error["type"] != "value_error"
+        and "://" not in error["input"]
+    ):
         message += f", not '{error['input']}'"
     return f"{place}: {message}" if place else message

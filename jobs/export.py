@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from gigamil.data.paths import AnyPath, file_sizes, remove_file
 from gigamil.data.store import Entry, copy_whole, write_json
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults, network_of
@@ -19,12 +19,13 @@ def export_model(
 ) -> None:
     plan, config, job = dispatcher.plan, dispatcher.plan.config, folds[0].job
     folder = config.output / "models" / job.model.label
-    files: dict[str, Path] = {}
+    files: dict[str, AnyPath] = {}
 
     def carry(entry: Entry) -> str:
         """Names come from keys, so a file that is there already is the right one."""
         place = f"{entry.folder.parent.name}/{entry.key}"
-        files.update({f"{place}/{path.name}": path for path in entry.folder.glob("[!.]*")})
+        names = [name for name in file_sizes(entry.folder) if not name.startswith(".")]
+        files.update({f"{place}/{name}": entry.folder / name for name in names})
         return place
 
     def describe(each: FoldResult) -> dict[str, Any]:
@@ -38,6 +39,7 @@ def export_model(
             "task": each.job.task,
             "calibration": each.calibration,
             "weak": each.fitting and carry(each.fitting.entry),
+            "bank": each.bank and carry(each.bank.entry),
             "weak_is_positive": each.fitting and each.fitting.is_positive,
             "weak_backbone": carry(network.encoder) if network and plan.backbone else None,
         }
@@ -62,4 +64,4 @@ def export_model(
     earlier = json.loads(index.read_bytes())["files"] if index.exists() else []
     write_json(index, description | {"files": sorted(files)})
     for name in set(earlier) - set(files):
-        (folder / name).unlink(missing_ok=True)
+        remove_file(folder / name)

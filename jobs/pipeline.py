@@ -1,18 +1,21 @@
 """A whole run: the stages in order, then the files under `output`."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 
 from gigamil.data.errors import InputError
+from gigamil.data.output_lock import holding
+from gigamil.data.paths import AnyPath
 from gigamil.data.splits import Fold
-from gigamil.data.store import write_bytes, write_json
+from gigamil.data.store import digest, working_copy, write_bytes, write_json
 from gigamil.distributed.cluster import Cluster
 from gigamil.jobs import results as tables
 from gigamil.jobs.check import print_left_out, print_notes
+from gigamil.jobs.clean import References
 from gigamil.jobs.config import Config
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.export import export_model
@@ -21,15 +24,16 @@ from gigamil.jobs.plan import make_plan
 from gigamil.jobs.report import render_report
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
 from gigamil.jobs.terminal import Meter, chatter_to
-from gigamil.jobs.tracking import Tracker
-from gigamil.jobs.training_stage import plan_folds, train
+from gigamil.jobs.tracking import Tracker, tracking
+from gigamil.jobs.training_stage import FoldResult, plan_folds, train
 
 LOG_NAME = "run.log"
+RESULT_NAMES = ("slides.csv", "splits.csv", "predictions.csv", "summary.json", "report.html")
 
 
 @dataclass(frozen=True)
 class RunResult:
-    output: Path
+    output: AnyPath
     left_out: dict[str, str]
     """The reason for each slide that was not used."""
     seconds: dict[str, float]
@@ -40,11 +44,19 @@ class RunResult:
 
 def run_pipeline(config: Config, until: str) -> RunResult:
     plan = make_plan(config, until)
-    plan.identities.save()
-    folder, results, summary = config.output / "results", SlideResults(), None
-    with chatter_to(config.output / LOG_NAME) as console, Cluster(config.cluster) as cluster:
+    with ExitStack() as stack:
+        confirm_held = stack.enter_context(holding(config.output))
+        plan.identities.save()
+        references = References(plan.store.root, config.output)
+        log = stack.enter_context(working_copy(config.output / LOG_NAME))
+        console = stack.enter_context(chatter_to(log))
         print_notes(console, plan)
-        dispatcher = Dispatcher(plan, cluster, Meter(console))
+        tracker = None
+        if plan.reaches("train"):
+            tracker = stack.enter_context(tracking(config, console.print))
+        cluster = stack.enter_context(Cluster(config.cluster, plan.needs, console.print))
+        dispatcher, results = Dispatcher(plan, cluster, Meter(console)), SlideResults()
+        folder, summary = config.output / "results", None
         try:
             views = _prepare_bags(dispatcher, results)
         except InputError:
@@ -52,13 +64,19 @@ def run_pipeline(config: Config, until: str) -> RunResult:
             raise
         slides = tables.slide_rows(plan, results)
         tables.write_csv(folder / "slides.csv", slides)
-        if plan.reaches("train"):
-            summary = _train_and_record(dispatcher, results, views, slides)
+        if tracker:
+            folds = _train(dispatcher, results, views, tracker)
+            confirm_held()
+            summary = _write_results(dispatcher, results, folds, slides)
             _print_table(console, summary)
+        encoders = [files.entry for files in (plan.encoder, plan.backbone) if files]
+        references.settle([*results.entries, *encoders], replaces_earlier=bool(summary))
         print_left_out(console, plan)
         if not dispatcher.meter.seconds:
             console.print("Everything was stored already; nothing was computed.")
         console.print(f"Results: {folder}")
+        if tracker and summary:
+            tracker.finish(summary, [folder / name for name in RESULT_NAMES])
     return RunResult(config.output, plan.left_out, dispatcher.meter.seconds, summary)
 
 
@@ -81,26 +99,31 @@ def _prepare_bags(dispatcher: Dispatcher, results: SlideResults) -> list[FoldTil
     return views
 
 
-def _train_and_record(
-    dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles], slides: list[dict]
+def _train(
+    dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles], tracker: Tracker
+) -> list[FoldResult]:
+    runs, cases = plan_folds(dispatcher, results, views), dispatcher.plan.cases
+    results.entries += [run.job.entry for run in runs]
+    tests = [[cases[slide].outcome for slide in run.fold.slides("test")] for run in runs]
+    tracker.begin(digest([[(run.job.title, run.job.entry.key) for run in runs], tests]))
+    trained = {}
+    for result in train(dispatcher, runs):
+        trained[result.job.title] = result
+        tracker.log_fold(result)
+    return [trained[run.job.title] for run in runs]
+
+
+def _write_results(
+    dispatcher: Dispatcher, results: SlideResults, folds: list[FoldResult], slides: list[dict]
 ) -> dict[str, Any]:
     plan, folder = dispatcher.plan, dispatcher.plan.config.output / "results"
-    runs = plan_folds(dispatcher, results, views)
-    tracker, trained = Tracker(plan, runs), {}
-    with tracker.recording():
-        for result in train(dispatcher, runs):
-            trained[result.job.title] = result
-            tracker.log_fold(result)
-        folds = [trained[run.job.title] for run in runs]
-        summary = tables.summarise(plan, folds, dispatcher.meter.seconds)
-        tables.write_csv(folder / "splits.csv", tables.split_rows(plan))
-        tables.write_csv(folder / "predictions.csv", tables.prediction_rows(folds))
-        write_json(folder / "summary.json", summary)
-        write_bytes(folder / "report.html", render_report(summary, slides).encode())
-        for theirs in tables.by_model(folds).values():
-            export_model(dispatcher, results, theirs)
-        names = ("slides.csv", "splits.csv", "predictions.csv", "summary.json", "report.html")
-        tracker.finish(summary, [folder / name for name in names])
+    summary = tables.summarise(plan, folds, dispatcher.meter.seconds)
+    tables.write_csv(folder / "splits.csv", tables.split_rows(plan))
+    tables.write_csv(folder / "predictions.csv", tables.prediction_rows(folds))
+    write_bytes(folder / "report.html", render_report(summary, slides).encode())
+    for theirs in tables.by_model(folds).values():
+        export_model(dispatcher, results, theirs)
+    write_json(folder / "summary.json", summary)
     return summary
 
 

@@ -2,16 +2,22 @@
 
 import os
 from collections import Counter, defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from gigamil.data.bags import FeatureFile
+from gigamil.data.cache import Cache
 from gigamil.data.cohort import Case, Cohort, read_cohort
 from gigamil.data.errors import InputError, Problems, SlideError, as_slide_error, some_of
 from gigamil.data.features import describe_bag
 from gigamil.data.given_splits import read_folds
 from gigamil.data.grid import Grid
-from gigamil.data.identity import Identities
+from gigamil.data.identity import MEMORY_NAME, Identities
 from gigamil.data.isolation import isolated
+from gigamil.data.paths import AnyPath, concurrently
 from gigamil.data.shards import SlideTiles
 from gigamil.data.splits import Fold, check_folds, make_folds
 from gigamil.data.store import Entry, Store
@@ -24,6 +30,7 @@ from gigamil.models.mil import MODEL_CONFIGS, ModelConfig
 
 # Planning reads this much of the feature files; workers check the rest before training.
 FEATURE_BYTES_READ = 500_000_000
+LEAST_BYTES_A_FILE = 250_000
 
 
 @dataclass
@@ -73,11 +80,31 @@ class Plan:
         every = [config(name=name) for name, config in MODEL_CONFIGS.items()]
         return self.config.models or tuple(m for m in every if m.bag == "all" or self.has_scores)
 
+    @property
+    def needs_folds(self) -> bool:
+        has_bank = self.reaches("select") and self.config.select.rule == "cohort"
+        return self.reaches("train") or has_bank or bool(self.weak and self.weak.depends_on_fold)
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.config.cluster.cache_gb)
+
+    @property
+    def needs(self) -> tuple[tuple[str, AnyPath], ...]:
+        """What every worker must be able to see."""
+        cohort, weak = self.config.cohort, self.weak and self.weak.config
+        paths = {
+            "store" if self.config.store else "output": self.identities.memory,
+            "cohort": cohort.slides or cohort.features,
+            "weak": weak and (weak.patches or weak.annotations),
+        }
+        return tuple((setting, path) for setting, path in paths.items() if path)
+
     def slide_tiles(self, case: Case, decoder: str = "cpu") -> SlideTiles:
         assert case.source
         content = self.contents[case.slide_id]
         return SlideTiles(
-            self.store, case.source.path, content, self.config.tiling, case.mpp, decoder
+            self.store, case.source, content, self.config.tiling, case.mpp, decoder, self.cache
         )
 
     def feature_mpp(self, case: Case) -> float | None:
@@ -87,6 +114,11 @@ class Plan:
         """The record of a user's feature file. The file itself is read in place."""
         content = self.contents[case.slide_id]
         return self.store.entry("features", file=content, mpp=self.feature_mpp(case))
+
+    def feature_file(self, case: Case) -> FeatureFile:
+        assert case.source
+        key = self.given_features(case).key
+        return FeatureFile(key, case.source.path, self.feature_mpp(case), self.cache)
 
     def drop_odd_widths(self) -> None:
         widths = {s: self.descriptions[s]["width"] for s in self.cases if s in self.descriptions}
@@ -129,12 +161,10 @@ def make_plan(config: Config, until: str = "train") -> Plan:
     list them first.
     """
     store = Store(config.store or config.output)
-    plan = Plan(config, until, store, Identities(store.root / "identities.json"))
+    _require_writable("output", config.output)
+    _require_writable("store", store.root)
+    plan = Plan(config, until, store, Identities(store.root / MEMORY_NAME))
     problems = Problems()
-    for setting, folder in {"output": config.output, "store": store.root}.items():
-        nearest = next(path for path in (folder, *folder.parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
-            raise InputError(f"{setting}: {nearest} is not a folder that can be written to")
     with problems.gathering():
         _find_encoders(plan)
     with problems.gathering():
@@ -143,7 +173,7 @@ def make_plan(config: Config, until: str = "train") -> Plan:
         if config.weak and plan.reaches("score"):
             with problems.gathering():
                 plan.weak = plan_weak(config.weak, config.task, plan.cohort, plan.identities)
-        if plan.cases and (plan.reaches("train") or (plan.weak and plan.weak.depends_on_fold)):
+        if plan.cases and plan.needs_folds:
             with problems.gathering():
                 _split(plan)
             problems += _copied_files(plan)
@@ -151,6 +181,7 @@ def make_plan(config: Config, until: str = "train") -> Plan:
         if selects and plan.cases and plan.reaches("score"):
             with problems.gathering():
                 plan.require_scores()
+        problems += _idle_workers(plan)
     if problems:
         with problems.gathering():
             if plan.cases:
@@ -158,6 +189,25 @@ def make_plan(config: Config, until: str = "train") -> Plan:
         problems += [f"{slide}: {reason}" for slide, reason in plan.failed.items()]
     problems.raise_any()
     return plan
+
+
+def _require_writable(setting: str, folder: AnyPath) -> None:
+    if isinstance(folder, Path):
+        nearest = next(path for path in (folder, *folder.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+            raise InputError(f"{setting}: {nearest} is not a folder that can be written to")
+    elif not folder.fs.isdir(folder.drive):
+        raise InputError(f"{setting}: there is no bucket '{folder.drive}'; create it")
+
+
+def _idle_workers(plan: Plan) -> list[str]:
+    recipes = {model.label: model.training(plan.config.train) for model in plan.models}
+    return [
+        f"train.workers_per_fold: {label} takes {train.batch} bags a step, too few for "
+        f"{train.workers_per_fold} workers; raise train.batch"
+        for label, train in recipes.items()
+        if train.batch < train.workers_per_fold and plan.reaches("train")
+    ]
 
 
 def _find_encoders(plan: Plan) -> None:
@@ -172,33 +222,57 @@ def _find_encoders(plan: Plan) -> None:
 
 
 def _inspect_files(plan: Plan) -> None:
-    config, unread = plan.config, FEATURE_BYTES_READ
-    for slide, case in plan.cohort.cases.items():
+    """Of an object store's files the driver reads only what names them; workers check the rest."""
+    folder, cases = plan.config.cohort.slides or plan.config.cohort.features, plan.cohort.cases
+    assert folder
+    found = concurrently(partial(_identify, plan, folder), cases.values(), folder)
+    for slide, content in zip(cases, found, strict=True):
+        (plan.failed if isinstance(content, SlideError) else plan.contents)[slide] = str(content)
+    if plan.config.cohort.slides:
+        _inspect_slides(plan)
+    else:
+        _inspect_features(plan, FEATURE_BYTES_READ if isinstance(folder, Path) else 1)
+
+
+def _identify(plan: Plan, folder: AnyPath, case: Case) -> str | SlideError:
+    if case.source is None:
+        return SlideError(f"no file under {folder} has this name")
+    try:
+        # An object store that fails is no fault of the slide's.
+        with (
+            as_slide_error("its file cannot be read") if isinstance(folder, Path) else nullcontext()
+        ):
+            if plan.config.cohort.slides:
+                return plan.identities.sampled(case.source.files)
+            return plan.identities.features(case.source.path)
+    except SlideError as error:
+        return error
+
+
+def _inspect_slides(plan: Plan) -> None:
+    tiles = {slide: plan.slide_tiles(case) for slide, case in plan.cases.items()}
+    surveyed = plan.store.records({slide: each.survey for slide, each in tiles.items()})
+    for slide, each in tiles.items():
         try:
-            if case.source is None:
-                folder = config.cohort.slides or config.cohort.features
-                raise SlideError(f"no file under {folder} has this name")
-            path = case.source.path
-            with as_slide_error("its file cannot be read"):
-                plan.contents[slide] = (
-                    plan.identities.sampled(case.source.files)
-                    if config.cohort.slides
-                    else plan.identities.features(path)
-                )
-            if config.cohort.slides:
-                tiles = plan.slide_tiles(case)
-                plan.grids[slide] = (
-                    tiles.grid()
-                    if tiles.survey.exists()
-                    else isolated(inspect_slide, path, config.tiling, case.mpp)
-                )
-            elif (entry := plan.given_features(case)).exists():
-                plan.descriptions[slide] = entry.record()
-            elif unread > 0:
-                unread -= path.stat().st_size
-                plan.descriptions[slide] = describe_bag(path, plan.feature_mpp(case))
+            if slide in surveyed:
+                plan.grids[slide] = Grid(**surveyed[slide]["grid"])
+            elif isinstance(path := each.source.path, Path):
+                plan.grids[slide] = isolated(inspect_slide, path, each.config, each.listed_mpp)
         except SlideError as error:
             plan.failed[slide] = str(error)
+
+
+def _inspect_features(plan: Plan, unread: int) -> None:
+    cases = plan.cases
+    plan.descriptions = plan.store.records({s: plan.given_features(c) for s, c in cases.items()})
+    for slide, case in cases.items():
+        if slide not in plan.descriptions and unread > 0:
+            file = plan.feature_file(case)
+            try:
+                plan.descriptions[slide] = describe_bag(file.load())
+                unread -= max(file.path.stat().st_size, LEAST_BYTES_A_FILE)
+            except SlideError as error:
+                plan.failed[slide] = str(error)
     plan.drop_odd_widths()
 
 

@@ -6,9 +6,9 @@ import re
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 from typing import Any
 
+from gigamil.data.paths import AnyPath
 from gigamil.data.shards import PICTURE_NAME
 from gigamil.data.store import write_bytes
 from gigamil.jobs.feature_stages import SlideResults
@@ -23,7 +23,7 @@ PACKAGES = (
 _FORMULA = re.compile(r"[=@\t\r]|[+-](?![\d.]*$)")
 
 
-def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
+def write_csv(path: AnyPath, rows: Sequence[Mapping[str, Any]]) -> None:
     """An apostrophe goes before text that a spreadsheet would run as a formula."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -36,6 +36,7 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def slide_rows(plan: Plan, results: SlideResults) -> list[dict[str, Any]]:
     rows, left_out = [], plan.left_out
+    untarred = plan.store.missing(tiles.tars for tiles in results.tiles.values())
     for slide in plan.cohort.slide_ids:
         tiles, features = results.tiles.get(slide), results.features.get(slide)
         grid = plan.grids.get(slide)
@@ -49,7 +50,7 @@ def slide_rows(plan: Plan, results: SlideResults) -> list[dict[str, Any]]:
                 "picture": tiles.survey.folder / PICTURE_NAME
                 if tiles and slide in results.tile_counts
                 else None,
-                "tars": tiles.tars.folder if tiles and tiles.tars.exists() else None,
+                "tars": tiles.tars.folder if tiles and tiles.tars not in untarred else None,
                 "features": features and features.path,
             }
         )

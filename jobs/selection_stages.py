@@ -1,14 +1,18 @@
 """From features to each fold's weak classifier, tile scores and selected tiles."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from gigamil.data.bags import Selection
 from gigamil.data.errors import InputError
 from gigamil.data.splits import Fold
 from gigamil.data.store import Entry
+from gigamil.distributed.search import select_across_nodes
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults, network_of
-from gigamil.models.scoring import NetworkPass, ProbeScoring, Selecting
+from gigamil.models.bank import NOBODY
+from gigamil.models.scoring import NetworkPass, ProbeScoring, ScoredSlide, Selecting
+from gigamil.models.stored_bank import Donor, StoredBank, plan_bank
 from gigamil.models.weak_fitting import AnnotatedSlide, WeakFitting
 
 
@@ -18,6 +22,7 @@ class FoldTiles:
 
     fold: Fold
     fitting: WeakFitting | None = None
+    bank: StoredBank | None = None
     scores: dict[str, Entry] = field(default_factory=dict)
     selections: dict[str, Selection] = field(default_factory=dict)
 
@@ -29,7 +34,7 @@ def score_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[FoldT
         view.fitting = _fitting(dispatcher, results, view.fold)
         fittings[view.fitting.entry] = view.fitting
     unfitted = [fitting for entry, fitting in fittings.items() if not entry.exists()]
-    dispatcher.per_cohort("weak", unfitted, "classifiers")
+    dispatcher.per_cohort("weak", unfitted, "classifiers", gpu=True)
     width = plan.descriptions[next(iter(plan.cases))]["width"]
     probes: dict[Entry, tuple[str, ProbeScoring]] = {}
     passes: dict[Entry, tuple[str, NetworkPass]] = {}
@@ -53,9 +58,10 @@ def score_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[FoldT
                 entry = plan.store.entry("scores", pixels=tiles.pixels_key, network=tuned.identity)
                 passes[entry] = slide, NetworkPass(tiles, tuned, entry)
             view.scores[slide] = entry
-    dispatcher.per_slide("score", [job for entry, job in probes.items() if not entry.exists()])
-    unscored = [job for entry, job in passes.items() if not entry.exists()]
-    dispatcher.per_piece("score", unscored, gpu=True)
+    results.entries += [*fittings, *probes, *passes]
+    missing = plan.store.missing([*probes, *passes])
+    dispatcher.per_slide("score", [job for entry, job in probes.items() if entry in missing])
+    dispatcher.per_piece("score", [job for entry, job in passes.items() if entry in missing], True)
 
 
 def _fitting(dispatcher: Dispatcher, results: SlideResults, fold: Fold) -> WeakFitting:
@@ -96,11 +102,45 @@ def select_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[Fold
     jobs: dict[Entry, tuple[str, Selecting]] = {}
     for view in views:
         positive = view.fitting.is_positive if view.fitting else ()
-        for slide in view.fold.without(plan.failed).roles:
-            features, scores = results.features[slide], view.scores.get(slide)
-            source = [features.key, scores and scores.key, positive]
-            entry = plan.store.entry("selections", source=source, settings=config)
+        slides = {
+            slide: ScoredSlide(results.features[slide], view.scores.get(slide), positive)
+            for slide in view.fold.without(plan.failed).roles
+        }
+        if config.rule == "cohort":
+            _select_with_bank(dispatcher, results, view, slides)
+            continue
+        settings = config.model_dump(exclude={"bank_size"})
+        for slide, scored in slides.items():
+            entry = plan.store.entry("selections", source=scored.identity, settings=settings)
             view.selections[slide] = Selection(entry)
-            jobs[entry] = slide, Selecting(features, scores, positive, config, entry)
-    missing = [job for entry, job in jobs.items() if not entry.exists()]
-    dispatcher.per_slide("select", missing, gpu=True)
+            jobs[entry] = slide, Selecting(scored, config, entry)
+    results.entries += jobs
+    missing = plan.store.missing(jobs)
+    dispatcher.per_slide("select", [job for entry, job in jobs.items() if entry in missing], True)
+
+
+def _select_with_bank(
+    dispatcher: Dispatcher, results: SlideResults, view: FoldTiles, slides: dict[str, ScoredSlide]
+) -> None:
+    plan, config, fold = dispatcher.plan, dispatcher.plan.config.select, view.fold
+    cases, training = plan.cases, fold.without(plan.failed).slides("train")
+    numbers = {p: n for n, p in enumerate(sorted({cases[s].patient_id for s in training}))}
+    patients = {slide: numbers.get(cases[slide].patient_id, NOBODY) for slide in slides}
+    donors = [Donor(slides[s], patients[s], results.tile_counts[s]) for s in training]
+    width, seed = plan.descriptions[training[0]]["width"], (fold.seed, fold.index)
+    bank, layout = plan_bank(plan.store, donors, width, config.bank_size, seed)
+    view.bank, jobs = bank, {}
+    if not bank.entry.exists():
+        works = [partial(bank.build_shard, n, *shard) for n, shard in enumerate(layout.items())]
+        dispatcher.per_cohort("bank", works, "shards")
+        dispatcher.per_cohort("collect", [bank.finish], "banks")
+    for slide, scored in slides.items():
+        source = [*scored.identity, bank.entry.key, patients[slide]]
+        entry = plan.store.entry("selections", source=source, settings=config)
+        view.selections[slide] = Selection(entry)
+        jobs[slide] = Selecting(scored, config, entry, patients[slide])
+    results.entries += [bank.entry, *(job.entry for job in jobs.values())]
+    missing = plan.store.missing(job.entry for job in jobs.values())
+    jobs = {slide: job for slide, job in jobs.items() if job.entry in missing}
+    outcomes = select_across_nodes(dispatcher.cluster, bank, list(jobs.values()))
+    dispatcher.follow("select", "slides", [(slide, 1) for slide in jobs], outcomes)

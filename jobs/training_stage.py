@@ -1,5 +1,6 @@
 """Folds × seeds × models: their keys, their training and their metrics."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,10 +8,12 @@ from typing import Any
 from gigamil.data.cohort import Case
 from gigamil.data.splits import ROLES, Fold
 from gigamil.distributed.folds import train_folds
+from gigamil.jobs.clean import SCRATCH
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults
 from gigamil.jobs.selection_stages import FoldTiles
 from gigamil.models.mil import ModelConfig, Sizes
+from gigamil.models.stored_bank import StoredBank
 from gigamil.models.tasks import Scored, fit_task
 from gigamil.models.training import Example, FoldJob
 from gigamil.models.weak_fitting import WeakFitting
@@ -21,6 +24,7 @@ class FoldRun:
     fold: Fold
     job: FoldJob
     fitting: WeakFitting | None
+    bank: StoredBank | None
 
 
 @dataclass(frozen=True)
@@ -74,25 +78,27 @@ def _fold_run(
     )
     title = f"{model.label}, seed {fold.seed}, fold {fold.index}"
     job = FoldJob(entry, title, model, sizes, train, task, (fold.seed, fold.index), examples)
-    return FoldRun(fold, job, view.fitting if selected else None)
+    return FoldRun(fold, job, *((view.fitting, view.bank) if selected else (None, None)))
 
 
 def train(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:
     """Gives each result as it is ready: the stored ones first."""
-    cases, waiting = dispatcher.plan.cases, []
+    plan, missing = dispatcher.plan, dispatcher.plan.store.missing(run.job.entry for run in runs)
+    yield from (_evaluate(run, plan.cases) for run in runs if run.job.entry not in missing)
+    by_team_size: dict[int, list[FoldRun]] = defaultdict(list)
     for run in runs:
-        if run.job.entry.exists():
-            yield _evaluate(run, cases)
-        else:
-            waiting.append(run)
-    if not waiting:
-        return
-    jobs, shown = [run.job for run in waiting], 0.0
+        if run.job.entry in missing:
+            by_team_size[run.job.train.workers_per_fold].append(run)
+    # The largest first, so that a request which cannot be met fails at once.
+    for size in sorted(by_team_size, reverse=True):
+        yield from _train_together(dispatcher, by_team_size[size])
+
+
+def _train_together(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:
+    plan, jobs, shown = dispatcher.plan, [run.job for run in runs], 0.0
     reported: set[int] = set()
     with dispatcher.meter.stage("train", len(jobs), "folds") as advance:
-        for standing in train_folds(
-            dispatcher.cluster, jobs, dispatcher.plan.store.root / "scratch"
-        ):
+        for standing in train_folds(dispatcher.cluster, jobs, plan.store.root / SCRATCH):
             shares = {
                 index: done / jobs[index].train.epochs for index, done in standing.epochs.items()
             }
@@ -101,7 +107,7 @@ def train(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:
             shown = progress
             for index in sorted(standing.finished - reported):
                 reported.add(index)
-                yield _evaluate(waiting[index], cases)
+                yield _evaluate(runs[index], plan.cases)
 
 
 def _evaluate(run: FoldRun, cases: Mapping[str, Case]) -> FoldResult:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from gigamil.data.annotations import read_annotations
 from gigamil.data.cohort import Cohort
@@ -11,6 +10,7 @@ from gigamil.data.files import ANNOTATION_SUFFIXES, index_files
 from gigamil.data.identity import Identities
 from gigamil.data.outcomes import ClassificationConfig, TaskConfig
 from gigamil.data.patches import Patch, find_patches
+from gigamil.data.paths import AnyPath
 from gigamil.data.settings import did_you_mean
 from gigamil.data.splits import Fold
 from gigamil.data.tables import fold as folded
@@ -23,11 +23,11 @@ class WeakPlan:
     config: WeakConfig
     cohort: Cohort
     patches: list[Patch] = field(default_factory=list)
-    annotations: dict[str, Path] = field(default_factory=dict)
+    annotations: dict[str, AnyPath] = field(default_factory=dict)
     names: dict[str, set[str]] = field(default_factory=dict)
     """The classes outlined on each annotated slide."""
     negative_labels: set[str] = field(default_factory=set)
-    hashes: dict[Path, str] = field(default_factory=dict)
+    hashes: dict[AnyPath, str] = field(default_factory=dict)
 
     @property
     def positive(self) -> set[str]:

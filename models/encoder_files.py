@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from gigamil.data.errors import InputError
 from gigamil.data.identity import Identities
+from gigamil.data.paths import AnyPath
 from gigamil.data.settings import Location, Settings
 from gigamil.data.store import Entry, Store, copy_whole, write_json
 
@@ -43,7 +44,7 @@ class EncoderFiles:
 
     entry: Entry
     config: EncoderConfig
-    files: dict[str, Path]
+    files: dict[str, AnyPath]
     architecture: dict[str, Any]
 
     def stow(self) -> None:
@@ -79,9 +80,9 @@ def find_encoder(config: EncoderConfig, store: Store, identities: Identities) ->
 
 
 def _gather(
-    fetch: Callable[[str], Path | None], where: str
-) -> tuple[dict[str, Path], dict[str, Any]]:
-    def needed(*names: str) -> dict[str, Path]:
+    fetch: Callable[[str], AnyPath | None], where: str
+) -> tuple[dict[str, AnyPath], dict[str, Any]]:
+    def needed(*names: str) -> dict[str, AnyPath]:
         for name in names:
             if path := fetch(name):
                 return {name: path}
@@ -119,7 +120,7 @@ def _timm_architecture(name: str) -> dict[str, Any]:
     return {"architecture": name.partition(".")[0], "pretrained_cfg": settings}
 
 
-def _download(repository: str, name: str) -> Path | None:
+def _download(repository: str, name: str) -> AnyPath | None:
     """From the cache if it is there: a run does not change because the hub did."""
     import huggingface_hub as hub
 

@@ -1,23 +1,29 @@
 """The units of work between tiles and training bags. Each stores one result, and may be rerun."""
 
-import contextlib
-import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 
 import numpy as np
 
 from gigamil.data.bags import FeatureFile, Selection
+from gigamil.data.cache import Cache
 from gigamil.data.errors import SlideError
-from gigamil.data.features import check_bag_size, write_features
-from gigamil.data.shards import SlideTiles
+from gigamil.data.features import Bag, check_bag_size, write_features
+from gigamil.data.paths import AnyPath, remove_tree
+from gigamil.data.shards import SlideTiles, pieces_not_in
 from gigamil.data.store import Entry, read_arrays, write_arrays
 from gigamil.models import weak
-from gigamil.models.encoder import TileRunner, load_encoder
+from gigamil.models.bank import NOBODY
+from gigamil.models.encoder import Encoder, TileRunner, load_encoder
 from gigamil.models.hardware import Hardware
-from gigamil.models.sp_lnpl import SelectConfig, select_key_instances
+from gigamil.models.sp_lnpl import (
+    Candidates,
+    Search,
+    SelectConfig,
+    select_by_bank,
+    select_key_instances,
+)
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,12 @@ class Network:
 
     encoder: Entry
     hardware: Hardware
+    cache: Cache
     classifier: Entry | None = None
+
+    def load_encoder(self) -> Encoder:
+        with self.cache.entry(self.encoder) as entry:
+            return load_encoder(entry)
 
     @property
     def identity(self) -> list[object]:
@@ -39,7 +50,7 @@ class Network:
 @lru_cache(maxsize=1)
 def _runner(network: Network) -> TileRunner:
     """Weights load once per worker."""
-    encoder = load_encoder(network.encoder)
+    encoder = network.load_encoder()
     if network.classifier is None:
         return TileRunner(encoder, network.hardware)
     weights = network.classifier.arrays()
@@ -56,19 +67,16 @@ class NetworkPass:
     entry: Entry
     file_name: str = ""
 
-    def _part(self, piece: int) -> Path:
+    def _part(self, piece: int) -> AnyPath:
         return self.entry.folder / f"parts-{self.tiles.config.piece_tiles}" / f"{piece:05}"
 
-    def pieces(self) -> list[np.ndarray]:
-        return self.tiles.pieces()
-
-    def has_piece(self, piece: int) -> bool:
-        return self._part(piece).exists()
+    def missing_pieces(self) -> dict[int, int]:
+        return pieces_not_in(self._part(0).parent, self.tiles.pieces())
 
     def run_piece(self, piece: int) -> None:
-        if self.entry.exists() or self.has_piece(piece):
+        if self.entry.exists() or self._part(piece).exists():
             return
-        indices = self.pieces()[piece]
+        indices = self.tiles.pieces()[piece]
         outputs = self.network(self.tiles.read_piece(piece, indices))
         if not np.isfinite(outputs).all():
             raise SlideError(
@@ -84,14 +92,13 @@ class NetworkPass:
         except FileNotFoundError:
             if not self.entry.exists():  # Or else another run finished first, and tidied up.
                 raise
-        with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self._part(0).parent)
+        remove_tree(self._part(0).parent)
 
     def _join(self) -> None:
         coords, grid = self.tiles.coords(), self.tiles.grid()
         pieces = (
             (indices, read_arrays(self._part(piece))["outputs"])
-            for piece, indices in enumerate(self.pieces())
+            for piece, indices in enumerate(self.tiles.pieces())
         )
         if self.network.classifier:
             order, logits = map(np.concatenate, zip(*pieces, strict=True))
@@ -122,19 +129,48 @@ class ProbeScoring:
 
 
 @dataclass(frozen=True)
-class Selecting:
+class ScoredSlide:
     features: FeatureFile
     scores: Entry | None
     """The weak classifier's logits; None where the feature file brings its own scores."""
     is_positive: tuple[bool, ...]
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.features.key, self.scores and self.scores.key, self.is_positive]
+
+    def load(self) -> Bag:
+        bag = self.features.load()
+        if not self.scores:
+            return bag
+        logits = self.scores.arrays()["logits"]
+        return replace(bag, scores=weak.log_odds(logits, np.array(self.is_positive)))
+
+
+@dataclass(frozen=True)
+class Selecting:
+    slide: ScoredSlide
     config: SelectConfig
     entry: Entry
+    patient: int = NOBODY
+    """The patient's number in the bank."""
 
     def __call__(self) -> None:
-        bag = self.features.load()
-        if self.scores:
-            logits = self.scores.arrays()["logits"]
-            bag = replace(bag, scores=weak.log_odds(logits, np.array(self.is_positive)))
+        bag, settings = self.slide.load(), self.config.model_dump(exclude={"bank_size"})
         assert bag.scores is not None
-        chosen = select_key_instances(bag.features, bag.scores, **self.config.model_dump())
-        Selection(self.entry).save(bag, chosen)
+        chosen = select_key_instances(bag.features, bag.scores, **settings)
+        Selection(self.entry).save(bag.take(chosen), chosen)
+
+
+def select_with_bank(jobs: Sequence[Selecting], search: Search, median: float) -> None:
+    """Slides share each search. Of each, only the candidates stay in memory."""
+    config, bags, candidates = jobs[0].config, [], []
+    for job in jobs:
+        bag = job.slide.load()
+        assert bag.scores is not None
+        best = Candidates.of(bag.features, bag.scores, config.top_k, job.patient)
+        bags.append((bag.take(best.tiles), best.tiles))
+        candidates.append(Candidates(np.arange(len(best.tiles)), bags[-1][0].features, job.patient))
+    places = select_by_bank(candidates, search, median, config)
+    for job, (bag, tiles), chosen in zip(jobs, bags, places, strict=True):
+        Selection(job.entry).save(bag.take(chosen), tiles[chosen])

@@ -12,6 +12,7 @@ import faiss
 import numpy as np
 
 MAX_GPU_NEIGHBOURS = 2048
+SPARE = 16
 _EPSILON = float(np.finfo(np.float32).eps)
 # Up to this many query values FAISS shuns BLAS; its default makes 64 queries 8 times slower.
 faiss.cvar.distance_compute_blas_threshold = 2048
@@ -88,3 +89,39 @@ def nearest(
         if found is not None:
             return found
         (distances,), (rows,) = propose(query[None], base, 4 * len(rows))
+
+
+class ExactIndex:
+    """Many queries against rows that stay, on the GPU if there is one."""
+
+    def __init__(self, base: np.ndarray) -> None:
+        self._base, self._on_gpu = base, None
+        self._bound = rounding_bound(base) if len(base) else 0.0
+        if _gpu() and len(base):
+            self._on_gpu = faiss.GpuIndexFlatL2(_gpu(), base.shape[1])
+            self._on_gpu.add(base)
+
+    def search(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """True squared distances and rows, nearest first; infinite where there are too few."""
+        distances = np.full((len(queries), count), np.inf)
+        rows = np.zeros(distances.shape, np.int64)
+        bound = max(self._bound, rounding_bound(queries))
+        unsure, asked = np.arange(len(queries) if len(self._base) else 0), count + SPARE
+        count = min(count, len(self._base))
+        while len(unsure):
+            rounded, proposed = self._propose(queries[unsure], asked)
+            edges = rounded[:, count - 1] + 2 * bound
+            sure = (rounded[:, -1] > edges) | (asked >= len(self._base))
+            for position in np.flatnonzero(sure):
+                query, close = unsure[position], proposed[position]
+                close = close[rounded[position] <= edges[position]]
+                true = true_distances(queries[query], self._base[close])
+                order = np.lexsort((close, true))[:count]
+                distances[query, :count], rows[query, :count] = true[order], close[order]
+            unsure, asked = unsure[~sure], 4 * asked
+        return distances, rows
+
+    def _propose(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if self._on_gpu and count <= MAX_GPU_NEIGHBOURS:
+            return self._on_gpu.search(queries, min(count, len(self._base)))
+        return propose(queries, self._base, count)

@@ -5,26 +5,46 @@ that are close in feature space, and it survives when its share of ROI tiles is 
 `roi_threshold`. The result is the best survivors, filled up with the best of the rest.
 """
 
-from collections.abc import Iterator
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import Field
 
 from gigamil.data.settings import Settings
+from gigamil.models.bank import NOBODY, Neighbours, Shard, lower_median
 from gigamil.models.search import nearest, propose, rounding_bound
 
 QUERY_BLOCK = 64
 # Earlier groups of a block take some of a seed's neighbours, so it asks for more than it needs.
 SPARE_FACTOR = 4
 COMPACT_BELOW = 0.8
+CANDIDATES_PER_PLACE = 10
 
 
 class SelectConfig(Settings):
-    rule: Literal["partition", "neighbourhood"] = "partition"
+    rule: Literal["partition", "neighbourhood", "cohort"] = "partition"
     top_k: int = Field(200, ge=1, le=10_000)
     super_patch: int = Field(50, ge=1, le=2000)
     roi_threshold: float = Field(0.4, ge=0, le=1)
+    bank_size: int | None = Field(1_000_000, ge=1)
+
+
+class Candidates(NamedTuple):
+    """A slide's best tiles, best first, which are all that the `cohort` rule asks about."""
+
+    tiles: np.ndarray
+    features: np.ndarray
+    patient: int
+
+    @classmethod
+    def of(cls, features: np.ndarray, scores: np.ndarray, top_k: int, patient: int) -> "Candidates":
+        best = np.argsort(-scores, kind="stable")[: CANDIDATES_PER_PLACE * top_k]
+        return cls(best, features[best], patient)
+
+
+Search = Callable[[np.ndarray, np.ndarray, int], Neighbours]
+"""From queries, their patients and a count to their nearest tiles in a bank."""
 
 
 def select_key_instances(
@@ -35,24 +55,29 @@ def select_key_instances(
     super_patch: int = 50,
     roi_threshold: float = 0.4,
     rule: str = "partition",
+    bank: tuple[np.ndarray, np.ndarray] | None = None,
 ) -> np.ndarray:
-    """Indices of at most `top_k` tiles, by falling score. `features` is [n, d], `scores` [n]."""
-    SelectConfig.model_validate(
+    """Indices of at most `top_k` tiles, by falling score. `features` is [n, d], `scores` [n].
+
+    For the `cohort` rule, `bank` holds the features and scores of other patients' tiles.
+    """
+    config = SelectConfig.model_validate(
         {"rule": rule, "top_k": top_k, "super_patch": super_patch, "roi_threshold": roi_threshold}
     )
-    features, scores = np.asarray(features, np.float32), np.asarray(scores, np.float64)
-    if features.ndim != 2 or scores.shape != features.shape[:1]:
-        raise ValueError(
-            f"need features [n, d] and scores [n], got {features.shape}, {scores.shape}"
-        )
-    if np.isnan(scores).any() or not np.isfinite(features).all():
-        raise ValueError("features must be finite, and scores not NaN")
+    features, scores = _checked(features, scores)
+    if (rule == "cohort") != (bank is not None):
+        raise ValueError("the cohort rule needs a bank, and no other rule takes one")
+    if bank is not None:
+        rows, theirs = _checked(*bank)
+        if rows.shape[1] != features.shape[1] or not len(rows):
+            raise ValueError(f"a bank of {rows.shape} does not fit features of {features.shape}")
+        shard = Shard(rows, theirs, np.zeros(len(rows), int))
+        slide = Candidates.of(features, scores, top_k, NOBODY)
+        return select_by_bank([slide], shard.search, lower_median(theirs), config)[0]
     ranking = np.argsort(-scores, kind="stable")
     if len(scores) <= top_k:
         return ranking
-    # The lower median: no score lies between it and the mean of the middle two.
-    is_roi = scores > scores[ranking[len(scores) // 2]]
-    features = np.ascontiguousarray(features)
+    is_roi = scores > lower_median(scores)
     survives = np.zeros(len(scores), bool)
     if rule == "partition":
         for group in _partition(features, super_patch):
@@ -65,6 +90,44 @@ def select_key_instances(
             if found == top_k:
                 break
     return best_with_survivors_first(ranking, survives, top_k)
+
+
+def _checked(features: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    features, scores = np.asarray(features, np.float32, "C"), np.asarray(scores, np.float64)
+    if features.ndim != 2 or scores.shape != features.shape[:1]:
+        raise ValueError(
+            f"need features [n, d] and scores [n], got {features.shape}, {scores.shape}"
+        )
+    if np.isnan(scores).any() or not np.isfinite(features).all():
+        raise ValueError("features must be finite, and scores not NaN")
+    return features, scores
+
+
+def select_by_bank(
+    slides: Sequence[Candidates], search: Search, median: float, config: SelectConfig
+) -> list[np.ndarray]:
+    """The `cohort` rule, in rounds that ask only about slides which still lack survivors."""
+    top_k, step = config.top_k, 2 * config.top_k
+    survives = [np.zeros(len(slide.tiles), bool) for slide in slides]
+    for start in range(0, CANDIDATES_PER_PLACE * top_k, step):
+        asking = [
+            (slide.features[start : start + step], slide.patient, theirs[start : start + step])
+            for slide, theirs in zip(slides, survives, strict=True)
+            if len(theirs) > max(start, top_k) and theirs.sum() < top_k
+        ]
+        if not asking:
+            break
+        queries, patients, verdicts = zip(*asking, strict=True)
+        sizes = list(map(len, queries))
+        found = search(np.concatenate(queries), np.repeat(patients, sizes), config.super_patch)
+        real = np.isfinite(found.distances)
+        shares = (real & (found.scores > median)).sum(axis=1) / real.sum(axis=1).clip(1)
+        for verdict, share in zip(verdicts, np.split(shares, np.cumsum(sizes)), strict=False):
+            verdict[:] = share > config.roi_threshold
+    return [
+        slide.tiles[best_with_survivors_first(np.arange(len(theirs)), theirs, top_k)]
+        for slide, theirs in zip(slides, survives, strict=True)
+    ]
 
 
 def best_with_survivors_first(ranking: np.ndarray, survives: np.ndarray, top_k: int) -> np.ndarray:

@@ -16,9 +16,11 @@ from gigamil.data.errors import InputError
 from gigamil.data.features import Bag
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry, write_arrays
+from gigamil.models.checkpoints import Checkpoints
 from gigamil.models.mil.base import Bags, MILModel, ModelConfig, Sizes, Step
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.tasks import Task
+from gigamil.models.team import Team
 
 WEIGHTS_NAME = "weights.safetensors"
 # Scoring joins bags into batches of up to this many tiles, padding included.
@@ -70,21 +72,23 @@ class Objective(nn.Module):
 
 def train_fold(
     job: FoldJob,
-    make_engine: Callable[[Objective, torch.optim.Optimizer], Engine],
+    make_engine: Callable[[Objective, torch.optim.Optimizer, int], Engine],
     device: torch.device,
     on_epoch: Callable[[int], None] = lambda epoch: None,
 ) -> None:
     """Trains, keeps the epoch with the lowest validation loss, and stores its logits."""
-    config, read = job.train, BagReader()
+    config, read, team = job.train, BagReader(), Team()
     torch.manual_seed(_seed(*job.seed))
     model = job.model.build(job.sizes).to(device)
-    if config.standardise:
+    checkpoints = Checkpoints(job.entry, team, sharded=config.zero_stage > 0)
+    progress = checkpoints.restore_model(model)
+    history, resumed_after = progress.history, len(progress.history)
+    if config.standardise and not resumed_after:
         _standardise(model, job.examples["train"], read)
-    objective = Objective(model, job.task, config.precision)
-    engine = make_engine(objective, config.make_optimizer(model.parameters()))
-    history: list[dict[str, float]] = []
-    best_epoch, best_loss, best_state = -1, math.inf, {}
-    for epoch in range(config.epochs):
+    optimizer = config.make_optimizer(model.parameters())
+    engine = make_engine(Objective(model, job.task, config.precision), optimizer, config.zero_stage)
+    checkpoints.restore_optimizer(optimizer)
+    for epoch in range(resumed_after, config.epochs):
         model.train()
         record = _train_epoch(job, engine, read, epoch)
         logits = score(model, job.examples["val"], read)
@@ -96,42 +100,50 @@ def train_fold(
                 "train.learning_rate, or set train.standardise if the features are large"
             )
         on_epoch(epoch + 1)
-        if epoch < config.warmup_epochs:
-            continue
-        if history[-1]["val_loss"] < best_loss:
-            best_epoch, best_loss = epoch, history[-1]["val_loss"]
-            best_state = copy.deepcopy(model.state_dict())
-        elif config.patience and epoch - best_epoch >= config.patience:
-            break
-    model.load_state_dict(best_state)
+        if epoch >= config.warmup_epochs:
+            if history[-1]["val_loss"] < progress.best_loss:
+                progress.best_epoch, progress.best_state = epoch, copy.deepcopy(model.state_dict())
+            elif config.patience and epoch - progress.best_epoch >= config.patience:
+                break
+        checkpoints.save_if_due(model, optimizer, progress)
+    model.load_state_dict(progress.best_state)
     scored = {role: score(model, each, read).cpu().numpy() for role, each in job.examples.items()}
-    write_arrays(
-        job.entry.folder / WEIGHTS_NAME, {k: v.cpu().numpy() for k, v in best_state.items()}
-    )
-    job.entry.commit(scored, history=history, best_epoch=best_epoch + 1)
+    if team.leads:
+        if not job.entry.exists():  # Or else a run that shares the store was first.
+            weights = {name: value.cpu().numpy() for name, value in progress.best_state.items()}
+            write_arrays(job.entry.folder / WEIGHTS_NAME, weights)
+            best_epoch = progress.best_epoch + 1
+            job.entry.commit(
+                scored, history=history, best_epoch=best_epoch, resumed_after=resumed_after
+            )
+        checkpoints.discard()
 
 
 def _train_epoch(job: FoldJob, engine: Engine, read: BagReader, epoch: int) -> dict[str, float]:
-    config, examples, device = job.train, job.examples["train"], engine.device
-    torch.manual_seed(_seed(*job.seed, epoch + 1))
+    config, examples, device, team = job.train, job.examples["train"], engine.device, Team()
+    torch.manual_seed(_seed(*job.seed, epoch + 1, team.rank))
     order = np.random.default_rng([*job.seed, epoch]).permutation(len(examples))
     totals: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
     for start in range(0, len(order), config.batch):
-        indices = order[start : start + config.batch]
+        everyones = order[start : start + config.batch]
+        # A worker that gets no bag must still join in the step, with one that weighs nothing.
+        counts = team.rank < len(everyones)
+        indices = everyones[team.rank :: team.size] if counts else everyones[:1]
         batch = [examples[index] for index in indices]
         bags = [
             _at_most(read(examples[index].bag), config.max_tiles, [*job.seed, epoch, index])
             for index in indices
         ]
-        groups = torch.tensor([job.task.group(example.outcome) for example in batch], device=device)
-        step = Step(groups, warmed_up=epoch >= config.warmup_epochs)
+        groups = [job.task.group(example.outcome) if counts else -1 for example in batch]
+        step = Step(torch.tensor(groups, device=device), epoch >= config.warmup_epochs, team.sum)
         terms = engine(Bags.of(bags, device), _targets(job.task, batch, device), step)
-        sums = {name: term.expand(len(batch)).sum() for name, term in terms.items()}
-        rate = config.rate_at(epoch + (start + len(batch)) / len(order))
-        engine.descend(torch.stack(list(sums.values())).sum() / len(batch), rate)
+        sums = {name: term.expand(len(batch)).sum() * counts for name, term in terms.items()}
+        rate = config.rate_at(epoch + (start + len(everyones)) / len(order))
+        # The engine averages the workers' gradients.
+        engine.descend(torch.stack(list(sums.values())).sum() / (len(everyones) / team.size), rate)
         for name, value in sums.items():
             totals[name] += value.detach()
-    means = {f"train_{name}_loss": total.item() / len(order) for name, total in totals.items()}
+    means = {f"train_{k}_loss": team.sum(total).item() / len(order) for k, total in totals.items()}
     return means | {"train_loss": sum(means.values()), "learning_rate": rate}
 
 
@@ -139,14 +151,18 @@ def _train_epoch(job: FoldJob, engine: Engine, read: BagReader, epoch: int) -> d
 def score(model: MILModel, examples: Sequence[Example], read: BagReader) -> Tensor:
     """Logits of whole bags, in float32."""
     model.eval()
+    team, device = Team(), model.feature_mean.device
     order = sorted(range(len(examples)), key=lambda index: -examples[index].tiles)
-    device = model.feature_mean.device
+    order = order[team.rank :: team.size]
     rows: dict[int, Tensor] = {}
     while order:
         count = max(1, SCORING_TILES // examples[order[0]].tiles)
         batch, order = order[:count], order[count:]
         output = model(Bags.of([read(examples[index].bag) for index in batch], device))
         rows.update(zip(batch, output.logits_BC, strict=True))
+    if team.size > 1:
+        for theirs in team.gather({index: row.cpu() for index, row in rows.items()}):
+            rows |= {index: row.to(device) for index, row in theirs.items()}
     return torch.stack([rows[index] for index in range(len(examples))])
 
 

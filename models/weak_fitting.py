@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
@@ -11,12 +10,12 @@ from gigamil.data.bags import FeatureFile
 from gigamil.data.errors import InputError
 from gigamil.data.grid import TilingConfig
 from gigamil.data.patches import Patch, patch_as_tile
+from gigamil.data.paths import AnyPath
 from gigamil.data.shards import SlideTiles
 from gigamil.data.store import Entry
 from gigamil.data.tables import fold
 from gigamil.data.weak_labels import NEGATIVE, POSITIVE, WeakConfig, draw_tiles, label_tiles
 from gigamil.models import weak
-from gigamil.models.encoder import load_encoder
 from gigamil.models.scoring import Network
 
 
@@ -24,7 +23,7 @@ from gigamil.models.scoring import Network
 class AnnotatedSlide:
     features: FeatureFile
     tiles: SlideTiles | None
-    annotations: Path | None
+    annotations: AnyPath | None
     negative: bool
 
     def labels(self, config: WeakConfig) -> np.ndarray:
@@ -81,7 +80,7 @@ class WeakFitting:
             assert self.network
             if not self.patches:
                 tiles = [tile for slide, indices in drawn for tile in _cut(slide, indices)]
-            encoder, device = load_encoder(self.network.encoder), self.network.hardware.device
+            encoder, device = self.network.load_encoder(), self.network.hardware.device
             weights = weak.finetune(encoder, tiles, labels, self.config.epochs, device)
         elif self.network:
             weights = weak.fit_probe(self.network(tiles), labels)

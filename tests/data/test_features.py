@@ -86,7 +86,7 @@ def test_pickled_code_is_not_run(tmp_path):
 )
 def test_bad_features(tmp_path, datasets, message):
     with pytest.raises(SlideError, match=message):
-        describe_bag(h5(tmp_path, **datasets), None)
+        describe_bag(read_bag(h5(tmp_path, **datasets)))
 
 
 def test_a_bag_past_the_limit_is_refused_unread(tmp_path):

@@ -16,7 +16,7 @@ from gigamil.data.grid import TilingConfig
 from gigamil.data.isolation import isolated
 from gigamil.data.jpeg import decode_tiles
 from gigamil.data.shards import SlideTiles
-from gigamil.data.slides.discovery import index_slides
+from gigamil.data.slides.discovery import Source, index_slides
 from gigamil.data.slides.opening import open_slide
 from gigamil.data.slides.reader import Box
 from gigamil.data.store import Store
@@ -218,7 +218,7 @@ def test_public_untiled_tiff_and_dicom_series(shared):
 
 def test_webdataset_reads_the_tars_of_a_real_slide(shared, tmp_path):
     path = shared / "slides" / "cmu-1-small-region.svs"
-    tiles = SlideTiles(Store(tmp_path), path, "cmu", TilingConfig(piece_tiles=20))
+    tiles = SlideTiles(Store(tmp_path), Source(path, (path,)), "cmu", TilingConfig(piece_tiles=20))
     tiles.run_survey()
     for piece in range(len(tiles.pieces())):
         tiles.run_piece(piece)

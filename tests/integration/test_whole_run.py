@@ -20,7 +20,7 @@ from gigamil.data.features import read_bag
 from gigamil.data.store import read_arrays
 from gigamil.data.synthetic import draw_slide, write_svs
 from gigamil.jobs import run
-from gigamil.jobs.tracking import mlflow_client
+from gigamil.jobs.tracking_store import mlflow_client
 from gigamil.models.mil import MODEL_CONFIGS, Bags, Sizes
 from support import formats
 from support.cohorts import read_table, row, slide_cohort, write_table

@@ -24,7 +24,7 @@ class PlainEngine:
 
     device = torch.device("cpu")
 
-    def __init__(self, objective, optimizer):
+    def __init__(self, objective, optimizer, zero_stage):
         self.objective, self.optimizer = objective, optimizer
 
     def __call__(self, *inputs):

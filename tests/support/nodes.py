@@ -34,7 +34,6 @@ class Nodes:
                 num_cpus=0,
                 object_store_memory=100 << 20,
                 include_dashboard=False,
-                temp_dir=str(folder),
                 _system_config=quick,
             )
         self.environment = SETTINGS | {"RAY_ADDRESS": self.cluster.address}
@@ -72,7 +71,7 @@ class Nodes:
 def nodes(count):
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
-        local.environment(SETTINGS),
+        local.environment(SETTINGS | {"RAY_TMPDIR": folder}),
     ):
         started = Nodes(Path(folder))
         try:

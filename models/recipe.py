@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field
 
 from gigamil.data.settings import Settings
-
-LOOKAHEAD_STEPS, LOOKAHEAD_SHARE = 6, 0.5
+from gigamil.models.optimizers import Ranger
 
 
 class TrainConfig(Settings):
@@ -49,21 +48,3 @@ class TrainConfig(Settings):
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, fused=True)
         return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
-
-
-class Ranger(torch.optim.RAdam):
-    """Lookahead over RAdam. It works value by value, so ZeRO's flat tensors suit it."""
-
-    def __init__(self, parameters: Iterable[torch.Tensor], rate: float, decay: float) -> None:
-        super().__init__(parameters, rate, (0.95, 0.999), 1e-5, decay, decoupled_weight_decay=True)
-
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> Any:
-        moving = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
-        starts = {p: p.clone() for p in moving if "slow" not in self.state[p]}
-        super().step()
-        for parameter in moving:
-            state = self.state[parameter]
-            slow = state.setdefault("slow", starts.get(parameter))
-            if state["step"] % LOOKAHEAD_STEPS == 0:
-                parameter.copy_(slow.lerp_(parameter, LOOKAHEAD_SHARE))

@@ -27,6 +27,14 @@ class Bags(NamedTuple):
     microns_BN2: Tensor | None = None
     """NaN for a bag whose tiles have no known place."""
     scores_BN: Tensor | None = None
+    counts: tuple[int, ...] | None = None
+    """The mask's row sums. Without them, a model on a GPU has to wait to read the mask."""
+
+    def tile_counts(self) -> Sequence[int]:
+        return self.counts or self.mask_BN.sum(dim=1).tolist()
+
+    def mask_if_padded(self) -> Tensor | None:
+        return self.mask_BN if min(self.tile_counts()) < self.mask_BN.shape[1] else None
 
     @classmethod
     def of(cls, bags: Sequence[Bag], device: torch.device | str = "cpu") -> "Bags":
@@ -45,6 +53,7 @@ class Bags(NamedTuple):
             padded([np.ones(len(bag.features), bool) for bag in bags]),
             padded([or_nan(bag.microns, len(bag.features), 2) for bag in bags]),
             padded([or_nan(bag.scores, len(bag.features)) for bag in bags]),
+            tuple(len(bag.features) for bag in bags),
         )
 
 
@@ -54,6 +63,8 @@ class Output(NamedTuple):
     """The first query is the one behind the prediction."""
     summary_BW: Tensor
     """What the model's extra losses need to know of each bag."""
+    shared: Tensor | None = None
+    """What they need that is the same for every bag."""
 
 
 @dataclass(frozen=True)
@@ -105,10 +116,13 @@ class MILModel(nn.Module):
         self.register_buffer("feature_mean", torch.zeros(sizes.features))
         self.register_buffer("feature_scale", torch.ones(sizes.features))
 
+    def standardised(self, features: Tensor) -> Tensor:
+        """Unchanged, unless training set the mean and the scale."""
+        return (features - self.feature_mean).mul_(self.feature_scale)
+
     def inputs(self, bags: Bags) -> Tensor:
-        """The features, standardised if training set that up, and zero at padding."""
-        features_BND = (bags.features_BND - self.feature_mean).mul_(self.feature_scale)
-        return features_BND.masked_fill_(~bags.mask_BN[..., None], 0)
+        """The standardised features, zero at padding."""
+        return zero_padding(self.standardised(bags.features_BND), bags.mask_if_padded())
 
     def forward(self, bags: Bags) -> Output:
         raise NotImplementedError
@@ -116,6 +130,10 @@ class MILModel(nn.Module):
     def extra_losses(self, bags: Bags, output: Output, step: Step) -> dict[str, Tensor]:
         """Weighted terms by name, each a scalar or one value a bag. Called once a step."""
         return {}
+
+
+def zero_padding(x_BNW: Tensor, mask_BN: Tensor | None) -> Tensor:
+    return x_BNW if mask_BN is None else x_BNW.where(mask_BN[..., None], 0)
 
 
 def split_heads(x_BNW: Tensor, heads: int) -> Tensor:
@@ -126,6 +144,10 @@ def merge_heads(x_BHNW: Tensor) -> Tensor:
     return x_BHNW.transpose(-2, -3).flatten(-2)
 
 
-def masked_attention(q: Tensor, k: Tensor, v: Tensor, mask_BN: Tensor, heads: int) -> Tensor:
-    q, k, v = (split_heads(x_BNW, heads) for x_BNW in (q, k, v))
-    return merge_heads(nn.functional.scaled_dot_product_attention(q, k, v, mask_BN[:, None, None]))
+def attend(
+    q_BQW: Tensor, k: Tensor, v: Tensor, heads: int, mask_BN: Tensor | None = None
+) -> Tensor:
+    """softmax(Q Kᵀ / √d) V for each head, fused, so that the weights are never held."""
+    q, k, v = (split_heads(x, heads) for x in (q_BQW, k, v))
+    allowed = None if mask_BN is None else mask_BN[:, None, None]
+    return merge_heads(nn.functional.scaled_dot_product_attention(q, k, v, allowed))

@@ -8,6 +8,7 @@ alignment = mean over k of [d(G_k, own centre) − d(G_k, other centre) + 1]₊,
 diversity = −log det(Ĝ Ĝᵀ),  Ĝ = G at unit length
 """
 
+from collections.abc import Iterable
 from typing import Any, ClassVar, Literal, Self
 
 import torch
@@ -53,15 +54,28 @@ class DGRMILConfig(ModelConfig):
         return DGRMIL(sizes, self)
 
 
+def draw_kept(tokens: int, dropout: float) -> Tensor:
+    """Drawn on the host and ahead of the work, so that what is dropped is never computed."""
+    return torch.rand(tokens, device="cpu") >= dropout
+
+
+def _rows(chosen_N: Tensor, device: torch.device) -> Tensor:
+    return chosen_N.nonzero()[:, 0].to(device, non_blocking=True)
+
+
 class EncoderLayer(nn.Module):
     def __init__(self, config: DGRMILConfig) -> None:
         super().__init__()
         self.before, self.after = nn.LayerNorm(config.width), nn.LayerNorm(config.width)
         self.attention = NystromAttention(config.width, config.heads, config.landmarks)
-        self.drop_tokens = nn.Dropout1d(config.dropout)
+        self.dropout = config.dropout
 
-    def forward(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
-        return self.after(x_BNW + self.drop_tokens(self.attention(self.before(x_BNW), mask_BN)))
+    def forward(self, x_NW: Tensor) -> Tensor:
+        if not self.training:
+            return self.after(x_NW + self.attention(self.before(x_NW)))
+        kept = _rows(draw_kept(len(x_NW), self.dropout), x_NW.device)
+        mixed = self.attention(self.before(x_NW), kept).to(x_NW.dtype)
+        return self.after(x_NW.index_add(0, kept, mixed, alpha=1 / (1 - self.dropout)))
 
 
 class CrossAttention(nn.Module):
@@ -74,16 +88,18 @@ class CrossAttention(nn.Module):
         self.drop = nn.Dropout(config.dropout)
         self.out = nn.Sequential(nn.Linear(width, width), nn.LayerNorm(width))
 
-    def forward(self, queries_BQW: Tensor, x_BNW: Tensor, mask_BN: Tensor) -> tuple[Tensor, Tensor]:
-        """The first query's output, and every query's attention averaged over the heads."""
+    def forward(self, queries_QW: Tensor, bags: Iterable[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Each bag's output for the first query, and every query's attention over its tiles."""
         key, value = (part.weight.unflatten(0, (self.heads, -1)) for part in (self.key, self.value))
-        q = split_heads(self.query(queries_BQW), self.heads)
-        folded_BHQW = torch.einsum("bhqd,hdw->bhqw", q, key) / q.shape[-1] ** 0.5
-        logits_BHQN = torch.einsum("bhqw,bnw->bhqn", folded_BHQW, x_BNW)
-        weights_BHQN = logits_BHQN.masked_fill(~mask_BN[:, None, None], -torch.inf).softmax(dim=-1)
-        pooled_BHW = self.drop(weights_BHQN[:, :, 0]) @ x_BNW
-        mixed_BW = torch.einsum("bhw,hdw->bhd", pooled_BHW, value).flatten(1)
-        return self.out(mixed_BW), weights_BHQN.mean(dim=1)
+        q = split_heads(self.query(queries_QW), self.heads)
+        folded_HQW = q / q.shape[-1] ** 0.5 @ key
+        pooled, attention = [], []
+        for x_NW in bags:
+            weights_HQN = functional.linear(folded_HQW, x_NW).softmax(dim=-1)
+            pooled.append(self.drop(weights_HQN[:, 0]) @ x_NW)
+            attention.append(weights_HQN.mean(dim=0))
+        mixed_WB = (value @ torch.stack(pooled, dim=-1)).flatten(0, 1)
+        return self.out(mixed_WB.T), attention
 
 
 class DGRMIL(MILModel):
@@ -103,40 +119,56 @@ class DGRMIL(MILModel):
         self.register_buffer("centres", torch.zeros(sizes.groups, width))
         # With two classes every vector belongs to the positive one; with more they are dealt out.
         owners = torch.arange(vectors) % sizes.groups if sizes.groups > 2 else torch.ones(vectors)
-        self.register_buffer("owners", owners.long(), persistent=False)
+        self.register_buffer("owners", owners.long()[:, None], persistent=False)
 
     def forward(self, bags: Bags) -> Output:
-        mask_BN = bags.mask_BN
-        x_BNW = self._project(self.inputs(bags), self.config.tile_dropout * self.training)
-        tile_sums_BW = (mask_BN[:, None].to(x_BNW.dtype) @ x_BNW.detach())[:, 0]
-        x_BNW = self.tile_encoder(x_BNW, mask_BN)
-        queries_QW = torch.cat([self.token, self._project(self.global_vectors)])
-        queries_BQW = queries_QW.expand(len(mask_BN), -1, -1)
-        queries_BQW = self.global_encoder(queries_BQW, mask_BN.new_ones(queries_BQW.shape[:2]))
-        bag_BW, attention_BQN = self.cross(queries_BQW, x_BNW, mask_BN)
-        return Output(self.classifier(bag_BW), attention_BQN, tile_sums_BW)
+        # One bag at a time: its landmarks must not depend on its neighbours or its padding.
+        sized = zip(bags.features_BND, bags.tile_counts(), strict=True)
+        tiles = [self._project_tiles(features_ND[:n]) for features_ND, n in sized]
+        vectors = self._project(self.global_vectors)
+        queries_QW = self.global_encoder(torch.cat([self.token, vectors]))
+        bag_BW, attention = self.cross(queries_QW, map(self.tile_encoder, tiles))
+        longest = bags.mask_BN.shape[1]
+        return Output(
+            self.classifier(bag_BW),
+            torch.stack([functional.pad(each, (0, longest - each.shape[1])) for each in attention]),
+            torch.stack([x_NW.detach().sum(dim=0, dtype=torch.float32) for x_NW in tiles]),
+            vectors,
+        )
 
-    def _project(self, x: Tensor, zeroed_share: float = 0) -> Tensor:
+    def _project(self, x: Tensor) -> Tensor:
         for layer in self.project:
             x = layer(x).relu_()
-            if zeroed_share:
-                x = x * (torch.rand_like(x[..., :1]) >= zeroed_share)
         return x
 
+    def _project_tiles(self, features_ND: Tensor) -> Tensor:
+        """In training, whole tiles are zeroed after each of the two layers."""
+        if not self.training:
+            return self._project(self.standardised(features_ND))
+        first, second = (draw_kept(len(features_ND), self.config.tile_dropout) for _ in range(2))
+        whole = _rows(first & second, features_ND.device)
+        projected = self._project(self.standardised(features_ND.index_select(0, whole)))
+        # Of a tile that only the first layer zeroed, the second layer's bias is left.
+        blank_N1 = (second & ~first)[:, None].to(projected, non_blocking=True)
+        bias = self.get_parameter("project.1.bias")
+        return (blank_N1 @ bias.relu()[None]).index_add_(0, whole, projected)
+
     def extra_losses(self, bags: Bags, output: Output, step: Step) -> dict[str, Tensor]:
-        self._move_centres(output.summary_BW.float(), bags.mask_BN.sum(dim=1), step)
+        self._move_centres(output.summary_BW, bags.mask_BN.sum(dim=1), step)
         if not step.warmed_up:
             return {}
-        unit = functional.normalize(self._project(self.global_vectors), dim=1)
+        assert output.shared is not None
+        unit = functional.normalize(output.shared.float(), dim=1)
         distances = 1 - unit @ functional.normalize(self.centres, dim=1).T
-        is_own = functional.one_hot(self.owners, len(self.centres)).bool()
-        own = distances.gather(1, self.owners[:, None])[:, 0]
-        nearest_other = distances.masked_fill(is_own, torch.inf).amin(dim=1)
+        own = distances.gather(1, self.owners)
+        nearest_other = distances.scatter(1, self.owners, torch.inf).amin(dim=1, keepdim=True)
         gram = unit @ unit.T + RIDGE * torch.eye(len(unit), device=unit.device)
+        # Unlike logdet, this checks nothing on the host, forwards or backwards.
+        log_det = 2 * torch.linalg.cholesky_ex(gram).L.diagonal().log().sum()
         return {
             "alignment": self.config.alignment_weight
             * (own - nearest_other + MARGIN).relu().mean(),
-            "diversity": self.config.diversity_weight * -torch.logdet(gram),
+            "diversity": -self.config.diversity_weight * log_det,
         }
 
     @torch.no_grad()

@@ -2,26 +2,50 @@
 
     softmax(Q Kᵀ) V  ≈  softmax(Q K̃ᵀ) · pinv(softmax(Q̃ K̃ᵀ)) · softmax(Q̃ Kᵀ) V
 
-Q̃ and K̃ are the means of consecutive runs of tokens. A convolution along V is added.
+Q̃ and K̃ are the means of M consecutive runs of tokens. A convolution along V is added.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from gigamil.models.mil.base import masked_attention, merge_heads, split_heads
+from gigamil.models.mil.banded import convolve
+from gigamil.models.mil.base import attend, merge_heads, split_heads
 
 PINV_ITERATIONS = 6
 CONV_TAPS = 33
 
 
-def iterative_pinv(a_HMM: Tensor) -> Tensor:
-    eye = torch.eye(a_HMM.shape[-1], device=a_HMM.device)
-    z = a_HMM.mT / (a_HMM.sum(dim=-1).max() * a_HMM.sum(dim=-2).max())
-    for _ in range(PINV_ITERATIONS):
-        az = a_HMM @ z
-        z = 0.25 * z @ (13 * eye - az @ (15 * eye - az @ (7 * eye - az)))
-    return z
+class _Gram(torch.autograd.Function):
+    """X Xᵀ, whose gradient takes one product where autograd would take two."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        return x @ x.mT
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return (gradient + gradient.mT) @ ctx.saved_tensors[0]
+
+
+def pinv_times(a_HMM: Tensor, b_HMW: Tensor) -> Tensor:
+    """Z B, where Z starts as a scaled Aᵀ and Z ← T(Z A) Z, T(P) = (13 − 15 P + 7 P² − P³) / 4.
+
+    Z is never formed: each factor T goes straight onto the narrow Z B. With R = −Z A, which is
+    symmetric, and S = R² + 3.5 R, an iteration is
+        4 T = (S + 2.75)(R + 3.5) + 3.375,    R ← T R = (S² + 2.75 S + 3.375 R) / 4
+    """
+    scale = a_HMM.sum(dim=-2).max()  # The largest row sum, its other factor, is 1 for a softmax.
+    r, zb = _Gram.apply(a_HMM.mT) / -scale, a_HMM.mT @ b_HMW / scale
+    for remaining in reversed(range(PINV_ITERATIONS)):
+        s = _Gram.apply(r).add_(r, alpha=3.5)
+        inner = torch.baddbmm(zb, r, zb, beta=3.5)
+        zb = torch.baddbmm(inner, s, inner, beta=2.75).add_(zb, alpha=3.375).div_(4)
+        if remaining:
+            r = _Gram.apply(s).add_(s, alpha=2.75).add_(r, alpha=3.375).div_(4)
+    return zb
 
 
 def run_means(x_NW: Tensor, runs: int) -> Tensor:
@@ -40,54 +64,25 @@ class NystromAttention(nn.Module):
         self.taps = nn.Parameter(torch.empty(heads, CONV_TAPS).uniform_(-1, 1) / CONV_TAPS**0.5)
         self.out = nn.Linear(width, width)
 
-    def forward(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
-        tokens = x_BNW.shape[1]
-        if tokens <= self.landmarks:
-            return self.out(self._exact(x_BNW, mask_BN))
-        # One bag at a time: its landmarks must not depend on its neighbours or its padding.
-        mixed = []
-        for x_NW, mask_N, n in zip(x_BNW, mask_BN, mask_BN.sum(dim=1).tolist(), strict=True):
-            x_1NW = x_NW[None, :n]
-            bag = (
-                self._exact(x_1NW, mask_N[None, :n])
-                if n <= self.landmarks
-                else self._nystrom(x_1NW)
-            )
-            mixed.append(functional.pad(bag, (0, 0, 0, tokens - n)) if n < tokens else bag)
-        return self.out(mixed[0] if len(mixed) == 1 else torch.cat(mixed))
+    def forward(self, x_NW: Tensor, rows: Tensor | None = None) -> Tensor:
+        """One bag's output, or only the given rows of it."""
 
-    def _exact(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
-        v_BNW = self.value(x_BNW) * mask_BN[..., None]
-        mixed = masked_attention(self.query(x_BNW), self.key(x_BNW), v_BNW, mask_BN, self.heads)
-        return mixed + self._convolve(v_BNW)
+        def wanted(all_NW: Tensor) -> Tensor:
+            return all_NW if rows is None else all_NW.index_select(0, rows)
 
-    def _nystrom(self, x_1NW: Tensor) -> Tensor:
-        def heads_of(layer: nn.Linear, x: Tensor) -> Tensor:
-            return split_heads(layer(x), self.heads)
+        k, v = self.key(x_NW), self.value(x_NW)
+        along = wanted(convolve(v, self.taps))
+        if len(x_NW) > self.landmarks:
+            k, v = self._at_landmarks(x_NW, k, v)
+        mixed = attend(self.query(wanted(x_NW))[None], k[None], v[None], self.heads)[0]
+        return self.out(mixed + along)
 
-        # Fused attention never holds a tokens × landmarks matrix, and Q, K and V are made in turn.
-        attend = functional.scaled_dot_product_attention
-        means = run_means(x_1NW[0].float(), self.landmarks)[None]
-        q_marks, k_marks = heads_of(self.query, means), heads_of(self.key, means)
-        v_1NW = self.value(x_1NW)
-        gathered = attend(q_marks, heads_of(self.key, x_1NW), split_heads(v_1NW, self.heads))
-        convolved = self._convolve(v_1NW)
-        del v_1NW
-        with torch.autocast(x_1NW.device.type, enabled=False):
-            between = (q_marks.float() @ k_marks.float().mT / q_marks.shape[-1] ** 0.5).softmax(-1)
-            spread = (iterative_pinv(between) @ gathered.float()).to(k_marks.dtype)
-        return convolved.add_(merge_heads(attend(heads_of(self.query, x_1NW), k_marks, spread)))
-
-    def _convolve(self, v_BNW: Tensor) -> Tensor:
-        """Along the tokens, as products with a banded matrix: far faster than a depthwise conv."""
-        tokens, reach = v_BNW.shape[1], CONV_TAPS // 2
-        step = min(tokens, 4 * reach)
-        window = step + 2 * reach
-        # Row i of the band holds the taps from column i on.
-        rows = functional.pad(self.taps, (0, step)).repeat(1, step)
-        band = rows[:, : step * window].view(self.heads, step, window)
-        padded = functional.pad(v_BNW, (0, 0, reach, reach + -tokens % step))
-        windows = padded.unflatten(-1, (self.heads, -1)).unfold(1, window, step)
-        heads = [band[h] @ head.mT for h, head in enumerate(windows.unbind(2))]
-        del padded, windows  # For the largest bags, each of these is about a gigabyte.
-        return torch.cat(heads, dim=-1).flatten(1, 2)[:, :tokens]
+    def _at_landmarks(self, x_NW: Tensor, k_NW: Tensor, v_NW: Tensor) -> tuple[Tensor, Tensor]:
+        """K̃, and pinv(softmax(Q̃ K̃ᵀ)) · softmax(Q̃ Kᵀ) V: they stand in for K and V."""
+        means = run_means(x_NW.float(), self.landmarks)
+        q_MW, k_MW = self.query(means), self.key(means)
+        gathered_MW = attend(q_MW[None], k_NW[None], v_NW[None], self.heads)[0]
+        with torch.autocast(x_NW.device.type, enabled=False):
+            q, k, gathered = (split_heads(x.float(), self.heads) for x in (q_MW, k_MW, gathered_MW))
+            between = (q / q.shape[-1] ** 0.5 @ k.mT).softmax(dim=-1)
+            return k_MW, merge_heads(pinv_times(between, gathered)).to(k_MW.dtype)

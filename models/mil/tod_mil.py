@@ -22,7 +22,8 @@ from gigamil.models.mil.base import (
     Output,
     Sizes,
     Step,
-    masked_attention,
+    attend,
+    zero_padding,
 )
 
 POSITION_CELL_MICRONS = 300.0
@@ -83,11 +84,11 @@ class CTransLayer(nn.Module):
         self.out = nn.Linear(width, width)
         self.mlp = _mlp(width, config.mlp_width)
 
-    def forward(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
-        edged = functional.pad(x_BNW * mask_BN[..., None], (0, 0, 1, 1))
+    def forward(self, x_BNW: Tensor, mask_BN: Tensor | None) -> Tensor:
+        edged = functional.pad(zero_padding(x_BNW, mask_BN), (0, 0, 1, 1))
         x_BNW = x_BNW + self.conv(torch.cat([edged[:, :-2], edged[:, 1:-1], edged[:, 2:]], dim=-1))
         q, k, v = self.qkv(self.norm(x_BNW)).chunk(3, dim=-1)
-        x_BNW = x_BNW + self.out(masked_attention(q, k, v, mask_BN, self.heads))
+        x_BNW = x_BNW + self.out(attend(q, k, v, self.heads, mask_BN))
         return x_BNW + self.mlp(x_BNW)
 
 
@@ -98,10 +99,10 @@ class OrderAwareMLP(nn.Module):
         self.widen, self.narrow = nn.Linear(top_k, 2 * top_k), nn.Linear(2 * top_k, top_k)
         self.channels = _mlp(config.width, config.channel_mlp_width)
 
-    def forward(self, x_BNW: Tensor, mask_BN: Tensor) -> Tensor:
+    def forward(self, x_BNW: Tensor, mask_BN: Tensor | None) -> Tensor:
         # Missing ranks count as zeros, so their weights need not be touched.
         n = x_BNW.shape[1]
-        across_BWN = (self.norm(x_BNW) * mask_BN[..., None]).mT
+        across_BWN = zero_padding(self.norm(x_BNW), mask_BN).mT
         hidden = functional.gelu(
             functional.linear(across_BWN, self.widen.weight[:, :n], self.widen.bias)
         )
@@ -121,9 +122,9 @@ class TODMIL(MILModel):
         self.distribution = nn.Linear(config.width, IDA_BINS)
 
     def forward(self, bags: Bags) -> Output:
-        mask_BN = bags.mask_BN
-        if mask_BN.shape[1] > self.top_k:
-            raise ValueError(f"TOD-MIL reads at most {self.top_k} tiles, not {mask_BN.shape[1]}")
+        mask_BN, tiles = bags.mask_if_padded(), bags.mask_BN.shape[1]
+        if tiles > self.top_k:
+            raise ValueError(f"TOD-MIL reads at most {self.top_k} tiles, not {tiles}")
         x_BNW = self.project(self.inputs(bags)).relu()
         if bags.microns_BN2 is not None:
             x_BNW = x_BNW + POSITION_WEIGHT * position_code(bags.microns_BN2, self.config.width)
@@ -131,7 +132,7 @@ class TODMIL(MILModel):
             x_BNW = layer(x_BNW, mask_BN)
         x_BNW = self.order(x_BNW, mask_BN)
         evidence_BN = self.classifier(x_BNW).logsumexp(dim=-1)
-        attention_BQN = evidence_BN.masked_fill(~mask_BN, -torch.inf).softmax(dim=-1)[:, None]
+        attention_BQN = evidence_BN.where(bags.mask_BN, -torch.inf).softmax(dim=-1)[:, None]
         bag_BW = (attention_BQN @ x_BNW)[:, 0]
         return Output(self.classifier(bag_BW), attention_BQN, bag_BW)
 

@@ -111,19 +111,22 @@ def nystrom(layer, x):
     return linear(layer.out, torch.cat([a + b for a, b in zip(mixed, along, strict=True)], dim=1))
 
 
-def dgr_project(model, x):
-    return linear(model.project[1], linear(model.project[0], x).relu()).relu()
+def dgr_project(model, x, first=1, second=1):
+    return linear(model.project[1], linear(model.project[0], x).relu() * first).relu() * second
 
 
-def dgr_mil(model, features):
-    """Logits and each query's attention, without dropout."""
+def dgr_mil(model, features, factors=(1, 1, 1, 1)):
+    """Logits and each query's attention.
 
-    def encode(layer, x):
-        return norm(layer.after, x + nystrom(layer.attention, norm(layer.before, x)))
+    `factors` are dropout's, as columns: after each projection, on the queries, on the tiles.
+    """
+
+    def encode(layer, x, factor):
+        return norm(layer.after, x + factor * nystrom(layer.attention, norm(layer.before, x)))
 
     cross, vectors = model.cross, dgr_project(model, model.global_vectors)
-    tiles = encode(model.tile_encoder, dgr_project(model, features))
-    queries = encode(model.global_encoder, torch.cat([model.token, vectors]))
+    tiles = encode(model.tile_encoder, dgr_project(model, features, *factors[:2]), factors[3])
+    queries = encode(model.global_encoder, torch.cat([model.token, vectors]), factors[2])
     projected = linear(cross.query, queries), linear(cross.key, tiles), linear(cross.value, tiles)
     heads = per_head(cross.heads, *projected)
     mixed = torch.cat([weights(q, k) @ v for q, k, v in heads], dim=1)

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from gigamil.models.mil.base import split_heads
+
 BLOCK = 32
 
 
@@ -19,8 +21,8 @@ def convolve(x_NW: Tensor, taps_HT: Tensor) -> Tensor:
 
 def _windows(x_NW: Tensor, heads: int, reach: int) -> Tensor:
     """[heads, blocks, BLOCK + 2 reach, head width]: overlapping views of one padded copy."""
-    padded = functional.pad(x_NW, (0, 0, reach, reach + -len(x_NW) % BLOCK))
-    return padded.unflatten(1, (heads, -1)).unfold(0, BLOCK + 2 * reach, BLOCK).permute(1, 0, 3, 2)
+    padded = functional.pad(split_heads(x_NW, heads), (0, 0, reach, reach + -len(x_NW) % BLOCK))
+    return padded.contiguous().unfold(1, BLOCK + 2 * reach, BLOCK).mT
 
 
 def _diagonals(band: Tensor, taps: int) -> Tensor:

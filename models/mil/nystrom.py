@@ -70,12 +70,14 @@ class NystromAttention(nn.Module):
         def wanted(all_NW: Tensor) -> Tensor:
             return all_NW if rows is None else all_NW.index_select(0, rows)
 
-        k, v = self.key(x_NW), self.value(x_NW)
+        # In this order, at most five tensors of the bag's size are held at once.
+        v = self.value(x_NW)
         along = wanted(convolve(v, self.taps))
+        k = self.key(x_NW)
         if len(x_NW) > self.landmarks:
             k, v = self._at_landmarks(x_NW, k, v)
-        mixed = attend(self.query(wanted(x_NW))[None], k[None], v[None], self.heads)[0]
-        return self.out(mixed + along)
+        mixed = along + attend(self.query(wanted(x_NW))[None], k[None], v[None], self.heads)[0]
+        return self.out(mixed)
 
     def _at_landmarks(self, x_NW: Tensor, k_NW: Tensor, v_NW: Tensor) -> tuple[Tensor, Tensor]:
         """K̃, and pinv(softmax(Q̃ K̃ᵀ)) · softmax(Q̃ Kᵀ) V: they stand in for K and V."""

@@ -117,7 +117,7 @@ def compare(folder, given):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=["tod_mil", "dgr_mil"])
-    for name, default in {"folds": 4, "seeds": 5, "epochs": 10, "slides": 24, "tiles": 400}.items():
+    for name, default in {"folds": 4, "seeds": 5, "epochs": 3, "slides": 12, "tiles": 400}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
     if given.tiles < TOP_K and "tod_mil" in given.models:

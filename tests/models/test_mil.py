@@ -105,7 +105,10 @@ def test_dgr_mil_skipping_what_drops_out_changes_nothing(rng, monkeypatch, tiles
     assert_close(output.logits_BC[0], logits, **CLOSE)
     assert_close(output.attention_BQN[0], attention, **CLOSE)
     assert_close(output.summary_BW[0], projected.sum(dim=0), **CLOSE)
-    assert_close(gradients(model, output.logits_BC[0, 0]), gradients(model, logits[0]), **CLOSE)
+    # Even if all drops out, every parameter has a gradient: a fold's other workers wait for it.
+    output.logits_BC[0, 0].backward()
+    found = torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
+    assert_close(found, gradients(model, logits[0]), **CLOSE)
 
 
 def test_dgr_mil_drops_at_the_papers_rates(rng, monkeypatch):

@@ -1,4 +1,4 @@
-"""Where a training bag is stored, and a reader that keeps as many in memory as it may."""
+"""Where a training bag is stored."""
 
 from dataclasses import dataclass
 
@@ -8,8 +8,6 @@ from gigamil.data.cache import Cache
 from gigamil.data.features import Bag, read_bag
 from gigamil.data.paths import AnyPath
 from gigamil.data.store import Entry
-
-CACHE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -47,20 +45,3 @@ class Selection:
 
 
 StoredBag = FeatureFile | Selection
-
-
-class BagReader:
-    """Keeps the first bags that fit: under shuffled epochs, evicting would gain nothing."""
-
-    def __init__(self, budget: int = CACHE_BYTES) -> None:
-        self._room = budget
-        self._kept: dict[str, Bag] = {}
-
-    def __call__(self, stored: StoredBag) -> Bag:
-        if stored.key in self._kept:
-            return self._kept[stored.key]
-        bag = stored.load()
-        if bag.features.nbytes <= self._room:
-            self._room -= bag.features.nbytes
-            self._kept[stored.key] = bag
-        return bag

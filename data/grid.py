@@ -26,7 +26,7 @@ class TilingConfig(Settings):
     size: int = Field(224, ge=32, le=2048)
     slide_mpp: float | None = Field(None, ge=PLAUSIBLE_MPP[0], le=PLAUSIBLE_MPP[1])
     min_tissue: float = Field(0.25, gt=0, le=1)
-    piece_tiles: int = Field(512, ge=1, le=8192)
+    piece_tiles: int = Field(256, ge=1, le=8192)
     keep: bool = True
     decoder: Literal["auto", "cpu", "cuda"] = "auto"
 

@@ -1,9 +1,11 @@
 """A slide's tiles as stored results: the survey of its tissue, and WebDataset tars in pieces."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -16,6 +18,27 @@ from gigamil.data.store import Entry, Store, digest, write_bytes, writing
 from gigamil.data.tiling import cut_tiles, survey_slide
 
 PICTURE_NAME = "tissue.jpg"
+
+
+class Piecewise(Protocol):
+    """One slide's result, whose pieces can be made by any workers in any order."""
+
+    @property
+    def entry(self) -> Entry: ...
+
+    def missing_pieces(self) -> dict[int, int]:
+        """The number of tiles in each."""
+
+    def run_piece(self, piece: int) -> None: ...
+
+    def finish(self) -> None: ...
+
+
+def run_and_finish(job: Piecewise, pieces: Iterable[int]) -> None:
+    for piece in pieces:
+        job.run_piece(piece)
+    if not job.missing_pieces():
+        job.finish()
 
 
 @dataclass(frozen=True)
@@ -41,7 +64,8 @@ class SlideTiles:
         return digest([self.survey.key, self.decoder])
 
     @property
-    def tars(self) -> Entry:
+    def entry(self) -> Entry:
+        """Of the tars."""
         return self.store.entry("tiles", pixels=self.pixels_key, piece=self.config.piece_tiles)
 
     def run_survey(self) -> None:
@@ -61,7 +85,7 @@ class SlideTiles:
         return _pieces(self.survey, self.grid().block, self.config.piece_tiles)
 
     def tar_path(self, piece: int) -> AnyPath:
-        return self.tars.folder / f"{piece:05}.tar"
+        return self.entry.folder / f"{piece:05}.tar"
 
     def read_piece(self, piece: int, indices: np.ndarray) -> list[bytes]:
         """The piece's JPEGs, from its tar if there is one; else cut, and stored if so set."""
@@ -89,8 +113,7 @@ class SlideTiles:
         return self.tar_path(piece).exists()
 
     def missing_pieces(self) -> dict[int, int]:
-        """The number of tiles in each."""
-        return pieces_not_in(self.tars.folder, self.pieces())
+        return pieces_not_in(self.entry.folder, self.pieces())
 
     def run_piece(self, piece: int) -> None:
         if not self.has_piece(piece):
@@ -99,7 +122,7 @@ class SlideTiles:
     def finish(self) -> None:
         if not self.missing_pieces():
             shards = [self.tar_path(piece).name for piece in range(len(self.pieces()))]
-            self.tars.commit(shards=shards, tiles=self.survey.record()["tiles"])
+            self.entry.commit(shards=shards, tiles=self.survey.record()["tiles"])
 
 
 def pieces_not_in(folder: AnyPath, pieces: list[np.ndarray]) -> dict[int, int]:

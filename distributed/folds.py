@@ -40,15 +40,15 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: AnyPath) -> 
     import ray
     from ray.train import TrainingFailedError
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    from gigamil.distributed.trainer import FoldTrainer
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     board: Any = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote(len(jobs))
     name, most = uuid.uuid4().hex, team * len(jobs)  # Ray Train would resume a name it has seen.
     shared = {"board": board, "team": team, "needs": cluster.needs}
-    # Not TorchTrainer: it would join all workers into one world, and each fold needs its own.
-    trainer = DataParallelTrainer(
+    trainer = FoldTrainer(
         _work,
         train_loop_config=shared | {"jobs": [ray.put(job) for job in jobs]},
         scaling_config=ScalingConfig(

@@ -40,7 +40,10 @@ def _on_a_pool(cluster: Cluster, gpu: bool, works: Sequence[Work]) -> Outcomes:
         max_size=workers if cluster.is_private else len(works),
         max_tasks_in_flight_per_actor=1,
     )
-    results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+    pieces = ray.data.from_items(rows, override_num_blocks=len(rows))
+    # The default is out of reach for actors that take one piece at a time.
+    pieces.context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.9
+    results = pieces.map(
         PieceWorker,
         fn_constructor_args=[cluster.needs],
         compute=pool,

@@ -10,9 +10,8 @@ import numpy as np
 
 from gigamil.data.errors import InputError
 from gigamil.distributed.cluster import Cluster, Outcomes
-from gigamil.distributed.worker import Failure, Needs, attempt, slide_failure
+from gigamil.distributed.worker import Failure, Needs, attempt, prepare_worker, slide_failure
 from gigamil.models.bank import Neighbours, Shard, merge
-from gigamil.models.hardware import prepare_worker
 from gigamil.models.scoring import Selecting, select_with_bank
 from gigamil.models.stored_bank import StoredBank
 

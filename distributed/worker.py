@@ -1,6 +1,8 @@
 """What surrounds each piece of work on a worker."""
 
+import ctypes
 import socket
+import sys
 import traceback
 from collections.abc import Callable
 from functools import cache
@@ -8,12 +10,23 @@ from typing import Any
 
 from gigamil.data.errors import InputError, SlideError
 from gigamil.data.paths import AnyPath, store_access
-from gigamil.models.hardware import prepare_worker
+
+_MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_THRESHOLD = -1, -3
 
 Work = Callable[[], Any]
 Failure = Exception
 Needs = tuple[tuple[str, AnyPath], ...]
 """Paths that a worker must see, each with its setting."""
+
+
+def prepare_worker() -> None:
+    """One thread, so that no result depends on the core count, and no page faults per batch."""
+    if torch := sys.modules.get("torch"):  # Work that needs it has imported it by now.
+        torch.set_num_threads(1)
+    if sys.platform == "linux":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_MALLOC_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_MALLOC_TRIM_THRESHOLD, 512 << 20)
 
 
 def attempt(work: Work, needs: Needs = ()) -> Failure | None:

@@ -1,21 +1,20 @@
 """Hands a stage's missing results to the workers, and notes the slides that fail."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from gigamil.data.errors import InputError
 from gigamil.data.paths import concurrently
-from gigamil.data.shards import SlideTiles
+from gigamil.data.shards import Piecewise, run_and_finish
 from gigamil.distributed.cluster import Cluster, Outcomes
 from gigamil.distributed.pieces import run_pieces
 from gigamil.distributed.worker import Work
 from gigamil.jobs.plan import Plan
 from gigamil.jobs.terminal import Meter
-from gigamil.models.scoring import NetworkPass
 
-UNITS_PER_WORKER = 8
+RUNS_PER_WORKER, LONGEST_RUN = 4, 4
 
 
 @dataclass(frozen=True)
@@ -35,29 +34,25 @@ class Dispatcher:
                     raise InputError(f"{stage}: a slide failed while in use: {failure}")
                 advance(1)
 
-    def per_piece(
-        self, stage: str, passes: Sequence[tuple[str, SlideTiles | NetworkPass]], gpu: bool
-    ) -> None:
+    def per_piece(self, stage: str, passes: Sequence[tuple[str, Piecewise]], gpu: bool) -> None:
         missing = concurrently(lambda each: each[1].missing_pieces(), passes, self.plan.store.root)
-        run = self._pieces_in_a_run(sum(map(len, missing)), gpu)
-        sizes, works = [], []
+        left, sizes, works = sum(map(len, missing)), [], []
+        workers = self.cluster.require(1, self.cluster.gpu_share(gpu)) if left else 1
+        # Each node that gets a piece of a remote slide fetches all of it.
+        longest = LONGEST_RUN if isinstance(self.plan.config.cohort.slides, Path) else left
         for (slide, job), tiles in zip(passes, missing, strict=True):
             pieces = list(tiles)
-            for start in range(0, len(pieces), run):
-                sizes.append((slide, sum(tiles[piece] for piece in pieces[start : start + run])))
-                works.append(partial(_run_pieces, job, pieces[start : start + run]))
+            while pieces:
+                # Runs of pieces get shorter towards the end, so that the workers end together.
+                length = max(1, min(longest, left // (RUNS_PER_WORKER * workers)))
+                run, pieces = pieces[:length], pieces[length:]
+                left -= len(run)
+                sizes.append((slide, sum(tiles[piece] for piece in run)))
+                works.append(partial(run_and_finish, job, run))
         self.follow(stage, "tiles", sizes, run_pieces(self.cluster, works, gpu))
-        failed = self.plan.failed
-        self.per_slide(
-            "collect", [(slide, job.finish) for slide, job in passes if slide not in failed]
-        )
-
-    def _pieces_in_a_run(self, pieces: int, gpu: bool) -> int:
-        """Each node that gets a piece fetches its whole slide, so remote ones are split less."""
-        if not pieces or isinstance(self.plan.config.cohort.slides, Path):
-            return 1
-        workers = self.cluster.require(1, self.cluster.gpu_share(gpu))
-        return max(1, pieces // (UNITS_PER_WORKER * workers))
+        unfinished = self.plan.store.missing(job.entry for _, job in passes)
+        passes = [(s, job) for s, job in passes if job.entry in unfinished]
+        self.per_slide("collect", [(s, j.finish) for s, j in passes if s not in self.plan.failed])
 
     def follow(
         self, stage: str, unit: str, sizes: Sequence[tuple[str, int]], outcomes: Outcomes
@@ -69,8 +64,3 @@ class Dispatcher:
                 if failure:
                     self.plan.failed[slide] = str(failure)
                 advance(size)
-
-
-def _run_pieces(job: SlideTiles | NetworkPass, pieces: Iterable[int]) -> None:
-    for piece in pieces:
-        job.run_piece(piece)

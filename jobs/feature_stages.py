@@ -39,7 +39,7 @@ def prepare_slides(dispatcher: Dispatcher, results: SlideResults) -> None:
     plan, decoder = dispatcher.plan, dispatcher.plan.config.tiling.decoder
     device = dispatcher.cluster.device if decoder == "auto" else decoder
     tiles = results.tiles = {s: plan.slide_tiles(case, device) for s, case in plan.cases.items()}
-    results.entries += [entry for each in tiles.values() for entry in (each.survey, each.tars)]
+    results.entries += [entry for each in tiles.values() for entry in (each.survey, each.entry)]
     unsurveyed = plan.store.missing(each.survey for each in tiles.values())
     works = [(slide, each.run_survey) for slide, each in tiles.items() if each.survey in unsurveyed]
     dispatcher.per_slide("tissue", works)
@@ -58,9 +58,9 @@ def prepare_slides(dispatcher: Dispatcher, results: SlideResults) -> None:
     else:
         # Tars are all that this run is for, so they are kept.
         kept = plan.config.tiling.model_copy(update={"keep": True})
-        missing = plan.store.missing(tiles[slide].tars for slide in plan.cases)
+        missing = plan.store.missing(tiles[slide].entry for slide in plan.cases)
         uncut = [
-            (s, replace(tiles[s], config=kept)) for s in plan.cases if tiles[s].tars in missing
+            (s, replace(tiles[s], config=kept)) for s in plan.cases if tiles[s].entry in missing
         ]
         dispatcher.per_piece("tile", uncut, gpu=device == "cuda")
 

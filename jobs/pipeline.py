@@ -20,12 +20,13 @@ from gigamil.jobs.config import Config
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.export import export_model
 from gigamil.jobs.feature_stages import SlideResults, prepare_feature_files, prepare_slides
-from gigamil.jobs.plan import make_plan
+from gigamil.jobs.finished import Finished
+from gigamil.jobs.plan import Plan, make_plan
 from gigamil.jobs.report import render_report
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
 from gigamil.jobs.terminal import Meter, chatter_to
 from gigamil.jobs.tracking import Tracker, tracking
-from gigamil.jobs.training_stage import FoldResult, plan_folds, train
+from gigamil.jobs.training_stage import FoldResult, FoldRun, plan_folds, train
 
 LOG_NAME = "run.log"
 RESULT_NAMES = ("slides.csv", "splits.csv", "predictions.csv", "summary.json", "report.html")
@@ -64,10 +65,17 @@ def run_pipeline(config: Config, until: str) -> RunResult:
             raise
         slides = tables.slide_rows(plan, results)
         tables.write_csv(folder / "slides.csv", slides)
+        files, fresh = [folder / name for name in RESULT_NAMES], False
         if tracker:
-            folds = _train(dispatcher, results, views, tracker)
-            confirm_held()
-            summary = _write_results(dispatcher, results, folds, slides)
+            runs = plan_folds(dispatcher, results, views)
+            key = _key(plan, runs)
+            finished = Finished(plan, key, files[1:])
+            summary = None if plan.store.missing(r.job.entry for r in runs) else finished.summary()
+            if summary is None:
+                tracker.begin(key)
+                folds = _train(dispatcher, runs, tracker)
+                confirm_held()
+                summary, fresh = _write_results(dispatcher, results, folds, slides), True
             _print_table(console, summary)
         encoders = [files.entry for files in (plan.encoder, plan.backbone) if files]
         references.settle([*results.entries, *encoders], replaces_earlier=bool(summary))
@@ -75,8 +83,9 @@ def run_pipeline(config: Config, until: str) -> RunResult:
         if not dispatcher.meter.seconds:
             console.print("Everything was stored already; nothing was computed.")
         console.print(f"Results: {folder}")
-        if tracker and summary:
-            tracker.finish(summary, [folder / name for name in RESULT_NAMES])
+        if tracker and summary and fresh:
+            tracker.finish(summary, files)
+            finished.note()
     return RunResult(config.output, plan.left_out, dispatcher.meter.seconds, summary)
 
 
@@ -99,13 +108,12 @@ def _prepare_bags(dispatcher: Dispatcher, results: SlideResults) -> list[FoldTil
     return views
 
 
-def _train(
-    dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles], tracker: Tracker
-) -> list[FoldResult]:
-    runs, cases = plan_folds(dispatcher, results, views), dispatcher.plan.cases
-    results.entries += [run.job.entry for run in runs]
-    tests = [[cases[slide].outcome for slide in run.fold.slides("test")] for run in runs]
-    tracker.begin(digest([[(run.job.title, run.job.entry.key) for run in runs], tests]))
+def _key(plan: Plan, runs: list[FoldRun]) -> str:
+    outcomes = {slide: case.outcome for slide, case in plan.cases.items()}
+    return digest([[(run.job.title, run.job.entry.key) for run in runs], outcomes])
+
+
+def _train(dispatcher: Dispatcher, runs: list[FoldRun], tracker: Tracker) -> list[FoldResult]:
     trained = {}
     for result in train(dispatcher, runs):
         trained[result.job.title] = result

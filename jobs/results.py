@@ -36,7 +36,7 @@ def write_csv(path: AnyPath, rows: Sequence[Mapping[str, Any]]) -> None:
 
 def slide_rows(plan: Plan, results: SlideResults) -> list[dict[str, Any]]:
     rows, left_out = [], plan.left_out
-    untarred = plan.store.missing(tiles.tars for tiles in results.tiles.values())
+    untarred = plan.store.missing(tiles.entry for tiles in results.tiles.values())
     for slide in plan.cohort.slide_ids:
         tiles, features = results.tiles.get(slide), results.features.get(slide)
         grid = plan.grids.get(slide)
@@ -50,7 +50,7 @@ def slide_rows(plan: Plan, results: SlideResults) -> list[dict[str, Any]]:
                 "picture": tiles.survey.folder / PICTURE_NAME
                 if tiles and slide in results.tile_counts
                 else None,
-                "tars": tiles.tars.folder if tiles and tiles.tars not in untarred else None,
+                "tars": tiles.entry.folder if tiles and tiles.entry not in untarred else None,
                 "features": features and features.path,
             }
         )

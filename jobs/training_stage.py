@@ -41,7 +41,9 @@ def plan_folds(
     dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles]
 ) -> list[FoldRun]:
     models = dispatcher.plan.models
-    return [_fold_run(dispatcher, results, view, model) for model in models for view in views]
+    runs = [_fold_run(dispatcher, results, view, model) for model in models for view in views]
+    results.entries += [run.job.entry for run in runs]
+    return runs
 
 
 def _fold_run(

@@ -1,7 +1,5 @@
 """What a worker computes on."""
 
-import ctypes
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,7 +7,6 @@ from typing import Literal
 import torch
 
 Precision = Literal["float32", "bfloat16", "float16"]
-_MALLOC_TRIM_THRESHOLD, _MALLOC_MMAP_THRESHOLD = -1, -3
 
 
 @dataclass(frozen=True)
@@ -32,12 +29,3 @@ def common_hardware(nodes: Sequence[Hardware]) -> Hardware:
     if len(set(nodes)) == 1:
         return nodes[0]
     return Hardware("cuda", "float16") if nodes[0].device == "cuda" else Hardware("cpu", "float32")
-
-
-def prepare_worker() -> None:
-    """One thread, so that no result depends on the core count, and no page faults per batch."""
-    torch.set_num_threads(1)
-    if sys.platform == "linux":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_MALLOC_MMAP_THRESHOLD, 32 << 20)
-        libc.mallopt(_MALLOC_TRIM_THRESHOLD, 512 << 20)

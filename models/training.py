@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from gigamil.data.bags import BagReader, StoredBag
+from gigamil.data.bags import StoredBag
 from gigamil.data.errors import InputError
-from gigamil.data.features import Bag
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry, write_arrays
+from gigamil.models.bag_pool import BagPool, at_most, join, pool_of
 from gigamil.models.checkpoints import Checkpoints
 from gigamil.models.mil.base import Bags, MILModel, ModelConfig, Sizes, Step
 from gigamil.models.recipe import TrainConfig
@@ -77,7 +77,8 @@ def train_fold(
     on_epoch: Callable[[int], None] = lambda epoch: None,
 ) -> None:
     """Trains, keeps the epoch with the lowest validation loss, and stores its logits."""
-    config, read, team = job.train, BagReader(), Team()
+    config, read, team = job.train, pool_of(device), Team()
+    read.keep_only({each.bag.key for role in job.examples.values() for each in role})
     torch.manual_seed(_seed(*job.seed))
     model = job.model.build(job.sizes).to(device)
     checkpoints = Checkpoints(job.entry, team, sharded=config.zero_stage > 0)
@@ -119,7 +120,7 @@ def train_fold(
         checkpoints.discard()
 
 
-def _train_epoch(job: FoldJob, engine: Engine, read: BagReader, epoch: int) -> dict[str, float]:
+def _train_epoch(job: FoldJob, engine: Engine, read: BagPool, epoch: int) -> dict[str, float]:
     config, examples, device, team = job.train, job.examples["train"], engine.device, Team()
     torch.manual_seed(_seed(*job.seed, epoch + 1, team.rank))
     order = np.random.default_rng([*job.seed, epoch]).permutation(len(examples))
@@ -131,12 +132,12 @@ def _train_epoch(job: FoldJob, engine: Engine, read: BagReader, epoch: int) -> d
         indices = everyones[team.rank :: team.size] if counts else everyones[:1]
         batch = [examples[index] for index in indices]
         bags = [
-            _at_most(read(examples[index].bag), config.max_tiles, [*job.seed, epoch, index])
+            at_most(read(examples[index].bag), config.max_tiles, [*job.seed, epoch, index])
             for index in indices
         ]
         groups = [job.task.group(example.outcome) if counts else -1 for example in batch]
-        step = Step(torch.tensor(groups, device=device), epoch >= config.warmup_epochs, team.sum)
-        terms = engine(Bags.of(bags, device), _targets(job.task, batch, device), step)
+        step = Step(_sent(groups, device), epoch >= config.warmup_epochs, team.sum)
+        terms = engine(join(bags), _targets(job.task, batch, device), step)
         sums = {name: term.expand(len(batch)).sum() * counts for name, term in terms.items()}
         rate = config.rate_at(epoch + (start + len(everyones)) / len(order))
         # The engine averages the workers' gradients.
@@ -148,7 +149,7 @@ def _train_epoch(job: FoldJob, engine: Engine, read: BagReader, epoch: int) -> d
 
 
 @torch.no_grad()
-def score(model: MILModel, examples: Sequence[Example], read: BagReader) -> Tensor:
+def score(model: MILModel, examples: Sequence[Example], read: BagPool) -> Tensor:
     """Logits of whole bags, in float32."""
     model.eval()
     team, device = Team(), model.feature_mean.device
@@ -158,7 +159,7 @@ def score(model: MILModel, examples: Sequence[Example], read: BagReader) -> Tens
     while order:
         count = max(1, SCORING_TILES // examples[order[0]].tiles)
         batch, order = order[:count], order[count:]
-        output = model(Bags.of([read(examples[index].bag) for index in batch], device))
+        output = model(join([read(examples[index].bag) for index in batch]))
         rows.update(zip(batch, output.logits_BC, strict=True))
     if team.size > 1:
         for theirs in team.gather({index: row.cpu() for index, row in rows.items()}):
@@ -171,22 +172,18 @@ def _seed(*parts: int) -> int:
 
 
 def _targets(task: Task, examples: Sequence[Example], device: torch.device) -> Tensor:
-    return torch.tensor([task.target(example.outcome) for example in examples], device=device)
+    return _sent([task.target(example.outcome) for example in examples], device)
 
 
-def _at_most(bag: Bag, tiles: int, seed: list[int]) -> Bag:
-    if len(bag.features) <= tiles:
-        return bag
-    return bag.take(np.sort(np.random.default_rng(seed).permutation(len(bag.features))[:tiles]))
+def _sent(values: Sequence[object], device: torch.device) -> Tensor:
+    """Made straight on a GPU, a tensor would wait for all the work before it."""
+    return torch.tensor(values).to(device, non_blocking=True)
 
 
-def _standardise(model: MILModel, examples: Sequence[Example], read: BagReader) -> None:
+def _standardise(model: MILModel, examples: Sequence[Example], read: BagPool) -> None:
     """Each training slide counts the same, however many tiles it has."""
-    moments = [
-        (features.mean(axis=0, dtype=np.float64), features.var(axis=0))
-        for features in (read(example.bag).features for example in examples)
-    ]
-    means, variances = np.transpose(moments, (1, 0, 2))
-    spread = np.sqrt(means.var(axis=0) + variances.mean(axis=0))
-    model.feature_mean.copy_(torch.from_numpy(means.mean(axis=0)))
-    model.feature_scale.copy_(torch.from_numpy(1 / np.maximum(spread, 0.1 * spread.mean() + 1e-12)))
+    moments = [torch.var_mean(read(each.bag).features_BND[0], 0, correction=0) for each in examples]
+    variances, means = (torch.stack(each).double() for each in zip(*moments, strict=True))
+    spread = (means.var(0, correction=0) + variances.mean(0)).sqrt()
+    model.feature_mean.copy_(means.mean(0))
+    model.feature_scale.copy_(1 / spread.clamp(min=0.1 * spread.mean() + 1e-12))

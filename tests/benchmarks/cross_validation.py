@@ -27,7 +27,8 @@ from harness import CORES, GIGAMIL, Table, measure
 from sklearn.metrics import roc_auc_score
 from steps import flops_a_bag
 
-from gigamil.models.hardware import detect_hardware, prepare_worker
+from gigamil.distributed.worker import prepare_worker
+from gigamil.models.hardware import detect_hardware
 
 TOP_K = 200
 TILE_PIXELS = 224

@@ -13,7 +13,7 @@ from baseline_timing import Comparison, Stopwatch, matrix_rate, run_side, tile_f
 from harness import CORES
 
 from gigamil.data.features import read_bag
-from gigamil.models.hardware import prepare_worker
+from gigamil.distributed.worker import prepare_worker
 from gigamil.models.sp_lnpl import SelectConfig, select_key_instances
 
 

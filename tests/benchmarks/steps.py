@@ -24,7 +24,8 @@ from gigamil.data.features import Bag
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry
 from gigamil.distributed.engine import DeepSpeedEngine, join_process_group
-from gigamil.models.hardware import detect_hardware, prepare_worker
+from gigamil.distributed.worker import prepare_worker
+from gigamil.models.hardware import detect_hardware
 from gigamil.models.mil import MODEL_CONFIGS, Bags, Sizes
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.tasks import Classification

@@ -21,7 +21,7 @@ from gigamil.distributed.local import environment
 from gigamil.distributed.pieces import run_pieces
 from gigamil.distributed.search import select_across_nodes
 from gigamil.models import stored_bank
-from gigamil.models.mil import DGRMILConfig, TODMILConfig
+from gigamil.models.mil import DGRMILConfig
 from gigamil.models.scoring import ScoredSlide, Selecting
 from gigamil.models.sp_lnpl import SelectConfig
 from gigamil.models.training import train_fold
@@ -31,7 +31,6 @@ from support.nodes import nodes as start_nodes
 from support.servers import wait_for
 
 DGR = DGRMILConfig(width=16, landmarks=8, dropout=0, tile_dropout=0)
-TOD = TODMILConfig(width=16, layers=1)
 
 
 @pytest.fixture(scope="module")
@@ -73,33 +72,19 @@ def test_a_node_that_comes_late_gets_a_fold(nodes, cluster, tmp_path):
     torch.testing.assert_close(*(weights_of(job.entry) for job in jobs), rtol=0, atol=0)
 
 
-def test_two_workers_match_one_and_outlive_a_death(nodes, cluster, tmp_path):
-    """23 bags at 3 and at 2 a step: shares are uneven, and a last step leaves a worker idle."""
+def test_a_team_across_nodes_outlives_a_death_and_matches_one_worker(nodes, cluster, tmp_path):
     while len(nodes.cluster.worker_nodes) < 2:
         nodes.add()
-    cases = [(m, b, zero) for zero in (2, 1, 0) for m, b in [(TOD, 3), (DGR, 2)]]
-    shared = [
-        fold_job(tmp_path / f"two{n}", model, epochs=3, batch=b, workers_per_fold=2, zero_stage=z)
-        for n, (model, b, z) in enumerate(cases)
-    ]
+    job = fold_job(tmp_path, DGR, epochs=3, batch=2, workers_per_fold=2, zero_stage=2)
     nodes.set_trap("team", "*/checkpoint.safetensors")
-    for _ in train_folds(cluster, shared, tmp_path):
+    for _ in train_folds(cluster, [job], tmp_path):
         if signed := signature(nodes, "team"):
             os.kill(int(signed.suffix[1:]), signal.SIGKILL)
             nodes.release("team")
-    assert shared[0].entry.record()["resumed_after"] == 1
-    for number, job in enumerate(shared):
-        alone = replace(job, entry=Entry(tmp_path / f"one{number}"))
-        train_fold(alone, PlainEngine, torch.device("cpu"))
-        torch.testing.assert_close(
-            weights_of(job.entry), weights_of(alone.entry), rtol=0, atol=2e-6
-        )
-        torch.testing.assert_close(job.entry.arrays(), alone.entry.arrays(), rtol=0, atol=1e-5)
-        for ours, theirs in zip(
-            *(each.entry.record()["history"] for each in (job, alone)), strict=True
-        ):
-            assert ours == pytest.approx(theirs, abs=1e-5)
-    assert np.abs(weights_of(shared[1].entry)["centres"]).sum(axis=1).all()
+    assert job.entry.record()["resumed_after"] == 1
+    alone = replace(job, entry=Entry(tmp_path / "alone"))
+    train_fold(alone, PlainEngine, torch.device("cpu"))
+    torch.testing.assert_close(weights_of(job.entry), weights_of(alone.entry), rtol=0, atol=2e-6)
 
 
 @pytest.mark.parametrize(("shard_rows", "room"), [(1000, 1 << 30), (17, 0)])

@@ -223,7 +223,7 @@ def test_webdataset_reads_the_tars_of_a_real_slide(shared, tmp_path):
     for piece in range(len(tiles.pieces())):
         tiles.run_piece(piece)
     tiles.finish()
-    shards = [str(tiles.tars.folder / name) for name in tiles.tars.record()["shards"]]
+    shards = [str(tiles.entry.folder / name) for name in tiles.entry.record()["shards"]]
     samples = list(webdataset.WebDataset(shards, shardshuffle=False).decode("rgb8"))
     assert len(shards) > 1
     assert len({sample["__key__"] for sample in samples}) == len(samples) == len(tiles.coords())

@@ -1,5 +1,11 @@
 """One fold to train, without the stages before it."""
 
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -7,6 +13,7 @@ from gigamil.data.bags import Selection
 from gigamil.data.features import Bag
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry, read_arrays
+from gigamil.distributed.local import LOCAL_SETTINGS
 from gigamil.models.mil import Sizes
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.tasks import Classification, Survival
@@ -43,7 +50,7 @@ def fold_job(folder, model, kind="two classes", **train):
         index, tiles = number % task.outputs, 4 + number % 9
         features = rng.normal(size=(tiles, 6)).astype("f4")
         features[:3, index] += 6
-        stored = Selection(Entry(folder / f"bag{number}"))
+        stored = Selection(Entry(folder / f"bag{number}-{kind}"))
         stored.save(Bag(features, scores=features[:, 1].copy()), np.arange(tiles))
         outcome = (
             Outcome(time=index + 1, event=True) if kind == "survival" else Outcome("abc"[index])
@@ -56,3 +63,14 @@ def fold_job(folder, model, kind="two classes", **train):
 
 def weights_of(entry):
     return read_arrays(entry.folder / WEIGHTS_NAME)
+
+
+def train_in_two_processes(jobs, folder):
+    (folder / "jobs").write_bytes(pickle.dumps(jobs))
+    command = [sys.executable, "-P", Path(__file__).with_name("teammate.py"), folder]
+    team = [subprocess.Popen([*command, rank], env=os.environ | LOCAL_SETTINGS) for rank in "01"]
+    try:
+        assert [each.wait(300) for each in team] == [0, 0]
+    finally:
+        for each in team:
+            each.kill()

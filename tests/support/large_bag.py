@@ -12,7 +12,7 @@ import torch
 from gigamil.data.bags import FeatureFile
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry
-from gigamil.models.hardware import prepare_worker
+from gigamil.distributed.worker import prepare_worker
 from gigamil.models.mil import DGRMILConfig, Sizes
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.sp_lnpl import select_key_instances

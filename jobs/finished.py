@@ -1,0 +1,41 @@
+"""A mark that `output` is up to date, so that a run with nothing to do need not write it again."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from gigamil.data.paths import AnyPath, file_sizes, stamp
+from gigamil.data.store import digest, write_bytes
+from gigamil.jobs.plan import Plan
+from gigamil.jobs.results import public_config, versions
+from gigamil.jobs.tracking_store import DATABASE_NAME
+
+MARK_NAME = ".finished"
+
+
+class Finished:
+    def __init__(self, plan: Plan, key: str, files: Sequence[AnyPath]) -> None:
+        """`key` stands for all that is trained and tested, and `files` are the results."""
+        self._output, self._files = plan.config.output, files
+        patients = {slide: case.patient_id for slide, case in plan.cases.items()}
+        self._inputs = [key, patients, plan.left_out, public_config(plan), versions()]
+        # A server may have lost its runs; a file under `output` is known to have them.
+        self._can_tell = not plan.config.tracking.uri
+
+    def summary(self) -> dict[str, Any] | None:
+        """The stored one, if nothing has changed since it was written."""
+        try:
+            if self._can_tell and (self._output / MARK_NAME).read_text() == self._mark():
+                (self._output / DATABASE_NAME).stat()
+                return json.loads((self._output / "results" / "summary.json").read_bytes())
+        except FileNotFoundError:
+            pass
+        return None
+
+    def note(self) -> None:
+        if self._can_tell:
+            write_bytes(self._output / MARK_NAME, self._mark().encode())
+
+    def _mark(self) -> str:
+        models = self._output / "models"
+        return digest([self._inputs, list(map(stamp, self._files)), file_sizes(models)])

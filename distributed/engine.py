@@ -1,6 +1,7 @@
 """The DeepSpeed engine behind every training step, on CPU as on GPU."""
 
 import os
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,33 @@ def join_process_group(
     dist.init_process_group(backend, store=store or dist.HashStore(), rank=rank, world_size=size)
 
 
+class _AllAtOnce(torch.autograd.Function):
+    @staticmethod
+    def forward(_: Any, *parameters: Tensor) -> tuple[Tensor, ...]:
+        return parameters
+
+    @staticmethod
+    def backward(_: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        return gradients
+
+
+class _GradientsInOrder(torch.nn.Module):
+    """ZeRO-2 pairs the workers' gradients by the order in which they are ready.
+
+    That order depends on the path that a bag takes through the model, and where it differs,
+    gradients of different parameters are added up without any error.
+    """
+
+    def __init__(self, objective: Objective) -> None:
+        super().__init__()
+        self.objective = objective
+
+    def forward(self, *inputs: object) -> dict[str, Tensor]:
+        named = dict(self.objective.named_parameters())
+        gated = dict(zip(named, _AllAtOnce.apply(*named.values()), strict=True))
+        return torch.func.functional_call(self.objective, gated, inputs)
+
+
 class DeepSpeedEngine:
     def __init__(
         self, objective: Objective, optimizer: torch.optim.Optimizer, zero_stage: int = 0
@@ -37,7 +65,8 @@ class DeepSpeedEngine:
             "zero_optimization": {"stage": zero_stage, "reduce_bucket_size": ZERO_BUCKET_VALUES},
             "zero_allow_untested_optimizer": True,
         }
-        self._engine, *_ = deepspeed.initialize(model=objective, optimizer=optimizer, config=config)
+        model = _GradientsInOrder(objective) if zero_stage == 2 else objective
+        self._engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         self._engine.enable_backward_allreduce = dist.get_world_size() > 1 or zero_stage > 0
         self._optimizer = optimizer
         self.device: torch.device = self._engine.device

@@ -9,7 +9,7 @@ diversity = −log det(Ĝ Ĝᵀ),  Ĝ = G at unit length
 """
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, cast
 
 import torch
 from pydantic import Field, model_validator
@@ -150,7 +150,7 @@ class DGRMIL(MILModel):
         projected = self._project(self.standardised(features_ND.index_select(0, whole)))
         # Of a tile that only the first layer zeroed, the second layer's bias is left.
         blank_N1 = (second & ~first)[:, None].to(projected, non_blocking=True)
-        bias = self.get_parameter("project.1.bias")
+        bias = cast(nn.Linear, self.project[1]).bias
         return (blank_N1 @ bias.relu()[None]).index_add_(0, whole, projected)
 
     def extra_losses(self, bags: Bags, output: Output, step: Step) -> dict[str, Tensor]:

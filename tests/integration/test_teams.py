@@ -8,12 +8,13 @@ import torch
 from gigamil.data.store import Entry
 from gigamil.models.mil import DGRMILConfig, TODMILConfig
 from gigamil.models.training import train_fold
-from support.folds import PlainEngine, fold_job, train_in_two_processes, weights_of
+from support.folds import PlainEngine, TwoWaysConfig, fold_job, train_in_two_processes, weights_of
 
 # With 23 bags, shares are uneven at 3 a step, and at 2 the last step leaves a worker idle.
 MODELS = {
     "tod": (TODMILConfig(width=16, layers=1), 3),
     "dgr": (DGRMILConfig(width=16, landmarks=8, dropout=0, tile_dropout=0), 2),
+    "two ways": (TwoWaysConfig(name="two_ways"), 2),
 }
 CASES = [(name, stage) for name in MODELS for stage in (0, 1, 2)]
 

@@ -14,7 +14,7 @@ from gigamil.data.features import Bag
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry, read_arrays
 from gigamil.distributed.local import LOCAL_SETTINGS
-from gigamil.models.mil import Sizes
+from gigamil.models.mil import MILModel, ModelConfig, Output, Sizes
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.tasks import Classification, Survival
 from gigamil.models.training import WEIGHTS_NAME, Example, FoldJob
@@ -42,6 +42,26 @@ class PlainEngine:
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()
+
+
+class TwoWays(MILModel):
+    """Its gradients are ready in an order that depends on the bag."""
+
+    def __init__(self, sizes):
+        super().__init__(sizes)
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(6, 6) for _ in range(2))
+
+    def forward(self, bags):
+        logits = []
+        for features, count in zip(bags.features_BND, bags.tile_counts(), strict=True):
+            first, second = self.layers[:: 1 if count % 2 else -1]
+            logits.append(second(first(features[:count].mean(0)))[:2])
+        return Output(torch.stack(logits), None, None)
+
+
+class TwoWaysConfig(ModelConfig):
+    def build(self, sizes):
+        return TwoWays(sizes)
 
 
 def fold_job(folder, model, kind="two classes", **train):

@@ -17,6 +17,7 @@ def stop_in_the_second(epoch):
         raise InterruptedError
 
 
+sys.path.append(str(Path(__file__).parents[1]))
 folder, rank, cpu = Path(sys.argv[1]), int(sys.argv[2]), torch.device("cpu")
 checkpoints.SECONDS_BETWEEN = 0
 torch.set_num_threads(1)

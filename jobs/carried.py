@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import PurePath, PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import yaml
@@ -33,10 +33,6 @@ def carried_text(config: Config, *, one_line: bool = False, **cluster: Any) -> s
     return yaml.safe_dump(tree, sort_keys=False, width=2**31)
 
 
-def holds_secret(url: str) -> bool:
-    return bool(_SECRET_IN_URL.search(url))
-
-
 def refuse_secrets(config: Config, where: object) -> None:
     """Whoever can list the cluster's jobs can read their configs. Call this before any echo."""
     problems = [
@@ -44,7 +40,7 @@ def refuse_secrets(config: Config, where: object) -> None:
         "and give it to the cluster as a variable (such as MLFLOW_TRACKING_PASSWORD or "
         "AWS_SECRET_ACCESS_KEY) in a Secret named in cluster.secrets"
         for place, value in _leaves(config)
-        if holds_secret(str(value))
+        if _SECRET_IN_URL.search(str(value))
         or (place.startswith("cluster.env.") and _SECRET_VARIABLE.fullmatch(place.split(".")[-1]))
     ]
     if problems:
@@ -54,9 +50,7 @@ def refuse_secrets(config: Config, where: object) -> None:
 def disk_paths(config: Config) -> dict[str, PurePosixPath]:
     """By key, the places that are on a disk and not in an object store."""
     paths = {
-        place: PurePosixPath(value)
-        for place, value in _leaves(config)
-        if isinstance(value, PurePath) and "://" not in str(value)
+        place: PurePosixPath(value) for place, value in _leaves(config) if isinstance(value, Path)
     }
     if database := re.match(r"sqlite:///(.*)", config.tracking.uri or ""):
         paths["tracking.uri"] = PurePosixPath(database[1])

@@ -19,8 +19,9 @@ from gigamil.distributed import job_client
 from gigamil.distributed.job_client import JobClient, JobLost
 from gigamil.jobs import submit as submitting
 from gigamil.jobs.cli import main
-from support.cohorts import SMALL_DGR, feature_cohort, read_table
-from support.ray_head import free_port, ray_head
+from support.cohorts import feature_cohort, read_table
+from support.ray_head import ray_head
+from support.servers import free_ports
 
 
 @pytest.fixture(scope="module")
@@ -38,8 +39,7 @@ def client_environment(head, monkeypatch, tmp_path):
 
 @pytest.fixture
 def config(tmp_path):
-    tree = feature_cohort(tmp_path) | {"output": "out", "models": [SMALL_DGR]}
-    tree |= {"cv": {"folds": 2}, "train": {"epochs": 1}}
+    tree = feature_cohort(tmp_path) | {"output": "out", "train": {"epochs": 1}}
     (tmp_path / "run.yaml").write_text(yaml.safe_dump(tree))
     return tmp_path / "run.yaml"
 
@@ -89,7 +89,7 @@ def relay(head):
 
 
 def test_a_run_goes_through_the_head_with_its_text_intact(submit, head, tmp_path, monkeypatch):
-    monkeypatch.setenv("RAY_ADDRESS", f"http://127.0.0.1:{free_port()}")  # --address must win.
+    monkeypatch.setenv("RAY_ADDRESS", f"http://127.0.0.1:{free_ports(1)[0]}")  # --address must win.
     name = 'it\'s "$(echo a)" `echo b` ${HOME} µ'
     status, out, err = submit(f"name={json.dumps(name)}")
     assert status == 0, out + err
@@ -143,7 +143,7 @@ def test_the_token_may_be_in_a_file(submit, head, monkeypatch, tmp_path):
 
 
 def test_an_address_with_no_job_server_is_one_line(submit, head):
-    for address in (f"127.0.0.1:{free_port()}", f"{head.address}/elsewhere"):
+    for address in (f"127.0.0.1:{free_ports(1)[0]}", f"{head.address}/elsewhere"):
         status, _, err = submit(address=address)
         assert (status, err.count("\n")) == (2, 1)
         assert "no Ray job server answers there" in err
@@ -178,7 +178,7 @@ def test_a_job_out_of_sight_is_not_waited_for_for_ever(head, monkeypatch):
     with pytest.raises(JobLost, match="no longer knows it"):
         JobClient(head.address).follow("forgotten", print, print)
     with pytest.raises(JobLost, match="the server is gone"):
-        JobClient(f"127.0.0.1:{free_port()}").follow("any", print, print)
+        JobClient(f"127.0.0.1:{free_ports(1)[0]}").follow("any", print, print)
 
 
 def test_ctrl_c_leaves_the_job_running_and_says_how_to_stop_it(head, config):

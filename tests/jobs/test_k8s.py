@@ -124,6 +124,21 @@ def test_any_title_stays_text_and_gives_a_legal_name(tmp_path_factory, title):
     assert load_config(path).name == title
 
 
+def test_a_run_in_an_object_store_needs_no_cluster_section(job):
+    places = {"table": "s3://lab/a b/t [1]#.csv", "slides": "s3://lab/scans:2@x"}
+    manifest = job(
+        "cluster=", "output=s3://lab/out", *(f"cohort.{k}={v}" for k, v in places.items())
+    )
+    assert carried(manifest)["cohort"] == places
+    container = groups(manifest)["gpu"]["template"]["spec"]["containers"][0]
+    assert container["envFrom"] == [{"secretRef": {"name": "object-store", "optional": True}}]
+
+
+def test_submit_checks_paths_against_volumes_that_it_is_told_of(path, capsys):
+    assert main(["submit", str(path), "output=/lost", "--address", "ray://"]) == 2
+    assert "output: /lost is on no volume" in capsys.readouterr().err
+
+
 def test_another_config_is_another_job(job):
     same, again, other = (job(f"train.epochs={n}")["metadata"]["name"] for n in (1, 1, 2))
     assert same == again != other

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import yaml
 
-from support.ray_head import free_port, wait_until
+from support.servers import free_ports, process, wait_for
 
 
 def program(name):
@@ -46,11 +46,14 @@ class Kubectl:
         """Not `kubectl wait`, which fails on a definition that has no status yet."""
         done = self("apply", "--server-side", "--filename=-", stdin=crd)
         assert done.returncode == 0, done.stderr
-        self.wait_for(served_at)
+        self.await_answer(served_at)
 
-    def wait_for(self, path):
-        log = self.folder / "kube-apiserver.log"
-        wait_until(lambda: self("get", f"--raw={path}").returncode == 0, self.server, log)
+    def await_answer(self, path):
+        def answers():
+            assert self.server.poll() is None, (self.folder / "kube-apiserver.log").read_text()
+            return self("get", f"--raw={path}").returncode == 0
+
+        wait_for(answers)
 
     def dry_run(self, text):
         """The objects as the server would store them."""
@@ -59,22 +62,15 @@ class Kubectl:
         return answer.get("items", [answer])
 
 
-@contextmanager
 def _running(folder, name, **options):
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items()]
-    with (folder / f"{name}.log").open("w") as log:
-        process = subprocess.Popen([program(name), *flags], stdout=log, stderr=log)
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
+    return process([program(name), *flags], folder / f"{name}.log")
 
 
 @contextmanager
 def api_server(folder):
-    token, port = secrets.token_hex(16), free_port()
-    etcd, peer = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    token, (port, *others) = secrets.token_hex(16), free_ports(3)
+    etcd, peer = (f"http://127.0.0.1:{other}" for other in others)
     key = folder / "accounts.key"
     subprocess.run([program("openssl"), "genrsa", "-out", key], check=True, capture_output=True)
     (folder / "tokens.csv").write_text(f"{token},tests,1,system:masters\n")
@@ -103,7 +99,7 @@ def api_server(folder):
                 unsafe_no_fsync="true",
             )
         )
-        process = stack.enter_context(
+        started = stack.enter_context(
             _running(
                 folder,
                 "kube-apiserver",
@@ -123,6 +119,6 @@ def api_server(folder):
                 disable_admission_plugins="ServiceAccount",
             )
         )
-        kubectl = Kubectl(folder, process)
-        kubectl.wait_for("/readyz")
+        kubectl = Kubectl(folder, started)
+        kubectl.await_answer("/readyz")
         yield kubectl

@@ -134,7 +134,9 @@ def _parse(text: str | bytes, where: str) -> Any:
 def _apply(tree: Any, override: str) -> None:
     key, equals, value = override.partition("=")
     if not key or not equals:
-        raise InputError(f"'{override}': write an override as KEY=VALUE, such as train.epochs=50")
+        raise InputError(
+            f"'{key.partition('://')[0]}': write an override as KEY=VALUE, such as train.epochs=50"
+        )
     *parents, last = [int(part) if part.isdigit() else part for part in key.split(".")]
     try:
         for part in parents:
@@ -142,9 +144,9 @@ def _apply(tree: Any, override: str) -> None:
             if isinstance(tree, list) and isinstance(inner, str):
                 inner = {"name": inner}
             tree[part] = tree = {} if inner is None else inner
-        tree[last] = _parse(value, f"'{override}'")
+        tree[last] = _parse(value, f"the override of {key}")
     except (TypeError, IndexError, AttributeError):
-        raise InputError(f"'{override}': the config has no such place as {key}") from None
+        raise InputError(f"the config has no such place as {key}") from None
 
 
 def _explain(error: Any) -> str:

@@ -14,19 +14,11 @@ from gigamil.data.identity import Identities
 from gigamil.data.paths import file_sizes, remove_tree
 from gigamil.data.store import copy_whole, write_bytes
 from gigamil.jobs.cli import main
-from support.cohorts import feature_cohort
+from support.cohorts import feature_cohort, upload
 from support.nodes import driver, ends_with, mlflow_runs, nodes
 from support.servers import SECRET, free_ports
 
 ODD_NAMES = ["a b#c.svs", "what?.svs", "[1]*.svs", "100%25.svs", "x::y.svs", "sub/é+.svs"]
-
-
-def upload(folder, target, *names):
-    for name in names:
-        for path in filter(
-            lambda each: each.is_file(), [folder / name, *(folder / name).rglob("*")]
-        ):
-            copy_whole(path, target / path.relative_to(folder).as_posix())
 
 
 def remote_table(path):

@@ -10,6 +10,7 @@ import timm
 import torch
 from PIL import Image
 
+from gigamil.data.store import copy_whole
 from gigamil.data.synthetic import TEXTURES, draw_slide, draw_texture, write_svs
 
 SMALL_TOD = {"name": "tod_mil", "width": 16, "layers": 1, "heads": 2, "mlp_width": 16}
@@ -27,6 +28,14 @@ def write_table(path, rows):
 def read_table(path):
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
+
+
+def upload(folder, target, *names):
+    for name in names:
+        for path in filter(
+            lambda each: each.is_file(), [folder / name, *(folder / name).rglob("*")]
+        ):
+            copy_whole(path, target / path.relative_to(folder).as_posix())
 
 
 def small_encoder(folder):

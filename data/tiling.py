@@ -10,7 +10,7 @@ import numpy as np
 import simplejpeg
 
 from gigamil.data.grid import BLOCK_PIXELS, Grid, TilingConfig, lay_grid
-from gigamil.data.jpeg import encode_tile, resize
+from gigamil.data.jpeg import encode_tile, resize, resize_tile
 from gigamil.data.slides.opening import open_slide
 from gigamil.data.slides.reader import Box, Reader
 from gigamil.data.tissue import OVERVIEW_MPP, tissue_cells
@@ -47,19 +47,26 @@ def survey_slide(path: Path, config: TilingConfig, listed_mpp: float | None) -> 
 
 
 def cut_tiles(path: Path, grid: Grid, cells: np.ndarray, device: str = "cpu") -> list[bytes]:
-    """The JPEG of each (column, row) cell. Neighbouring cells share one read."""
-    tiles = [b""] * len(cells)
+    """The JPEG of each (column, row) cell. What the device cannot read, the CPU does."""
+    boxes = [grid.box(column, row, 1, 1) for column, row in cells.tolist()]
     blocks = cells // grid.block
-    with open_slide(path, device) as slide:
-        for block in np.unique(blocks[:, ::-1], axis=0)[:, ::-1]:
-            members = np.flatnonzero((blocks == block).all(axis=1))
-            first, last = cells[members].min(axis=0), cells[members].max(axis=0)
-            pixels = slide.read(grid.level, grid.box(*first.tolist(), *(last - first + 1).tolist()))
-            for member in members:
-                x, y = (cells[member] - first) * grid.span
-                tile = pixels[y : y + grid.span, x : x + grid.span]
-                tiles[member] = encode_tile(resize(tile, grid.size, grid.size))
-    return tiles
+    tiles: dict[int, bytes] = {}
+    with open_slide(path) as slide:
+        if device != "cpu":
+            from gigamil.data.device_tiles import tiles_from_device  # It imports torch.
+
+            # A row of blocks is a short stretch of the file.
+            for row in np.unique(blocks[:, 1]):
+                members = np.flatnonzero(blocks[:, 1] == row).tolist()
+                theirs = [boxes[member] for member in members]
+                for at, pixels in tiles_from_device(slide, grid.level, theirs, grid.size, device):
+                    tiles[members[at]] = encode_tile(pixels)
+        # Block by block, so that neighbours find the file's own tiles still decoded.
+        for index in np.lexsort((*cells.T, *blocks.T)).tolist():
+            if index not in tiles:
+                pixels = slide.read(grid.level, boxes[index])
+                tiles[index] = encode_tile(resize_tile(pixels, grid.size))
+    return [tiles[index] for index in range(len(cells))]
 
 
 def _cells_touched(start: int, length: int, span: int) -> slice:
@@ -85,9 +92,9 @@ def _picture(overview: np.ndarray, kept: np.ndarray) -> bytes:
     """The overview with what was left out dimmed, and what was kept outlined."""
     scale = PICTURE_SIDE / max(overview.shape)
     width, height = (max(1, round(side * scale)) for side in overview.shape[1::-1])
-    picture = resize(overview, width, height).copy()
+    picture = resize(overview, width, height)
     mask = cv2.resize(kept.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
-    picture[mask == 0] = picture[mask == 0] * 0.75
+    picture = cv2.copyTo(picture, mask, cv2.convertScaleAbs(picture, alpha=0.75))
     outlines, _ = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)
     cv2.drawContours(picture, outlines, -1, (0, 150, 60), 2)
     return simplejpeg.encode_jpeg(picture, quality=80)

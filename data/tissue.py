@@ -35,7 +35,8 @@ def _tissue_share(overview: np.ndarray, cell: int) -> np.ndarray:
     ink_coloured = _ink(overview)
     ink = _morph(ink_coloured, cv2.MORPH_OPEN, THINNEST_PEN_MICRONS)
     ink = _morph(ink, cv2.MORPH_DILATE, THINNEST_PEN_MICRONS)  # A stroke has a pale fringe.
-    balanced = cv2.multiply(overview, (*(255 / _glass_colour(overview)), 0))
+    gains = np.arange(256)[:, None, None] * (255 / _glass_colour(overview))
+    balanced = cv2.LUT(overview, np.rint(gains).clip(max=255).astype(np.uint8))
     stained = (_chroma(balanced) >= MIN_STAIN_CHROMA) & (ink_coloured == 0) & (ink == 0)
     # Fat is a net of thin membranes around empty cells: closing fills them in.
     tissue = _morph(stained.view(np.uint8), cv2.MORPH_CLOSE, FAT_CELL_MICRONS)
@@ -43,7 +44,7 @@ def _tissue_share(overview: np.ndarray, cell: int) -> np.ndarray:
 
 
 def _chroma(rgb: np.ndarray) -> np.ndarray:
-    red, green, blue = np.moveaxis(rgb, -1, 0)
+    red, green, blue = (plane.reshape(rgb.shape[:-1]) for plane in cv2.split(rgb.reshape(1, -1, 3)))
     return np.maximum(np.maximum(red, green), blue) - np.minimum(np.minimum(red, green), blue)
 
 
@@ -51,7 +52,7 @@ def _glass_colour(overview: np.ndarray) -> np.ndarray:
     """The brightest common near-grey. Pure white is not it: readers fill gaps with that."""
     pixels = overview.reshape(-1, 3)
     pixels = pixels[:: len(pixels) // GLASS_SAMPLES + 1]
-    darkest = pixels.min(axis=1)
+    darkest = np.minimum.reduce(np.ascontiguousarray(pixels.T))
     # Lamps and mountant may tint glass yellow or blue, but pink means eosin.
     greyish = _chroma(pixels) <= np.where(pixels[:, 1] == darkest, 12, 30)
     scanned = (darkest > 20) & (darkest < 253)

@@ -1,8 +1,7 @@
 """SVS, Philips and generic tiled TIFF: pixels from cuCIM, the rest from OpenSlide."""
 
-import math
-import os
-from functools import cached_property
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,19 @@ import numpy as np
 import tifffile
 
 from gigamil.data.jpeg import resize
+from gigamil.data.slides.cucim_image import CuCimImage, complains_of_damage
 from gigamil.data.slides.openslide_reader import OpenSlideReader
 from gigamil.data.slides.reader import Box
 from gigamil.data.slides.tiff_layout import (
     JPEG,
     JPEG_2000,
+    SegmentCache,
     absent_tiles,
+    fills_its_tile,
     refuse_truncated,
     segments_under,
     sound_segment,
+    tile_box,
 )
 
 CUCIM_VENDORS = ("aperio", "philips", "generic-tiff")
@@ -31,12 +34,13 @@ PROBE_TOLERANCE = 2.0
 
 
 class CuCimReader(OpenSlideReader):
-    def __init__(self, path: Path, device: str = "cpu") -> None:
+    def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._path, self._device = path, device
+        self._path = path
         pages = (page.aspage() for page in tifffile.TiffFile(path).pages)
         self._pages = sorted((page for page in pages if page.is_tiled), key=lambda p: -p.imagewidth)
-        self._devices: dict[int, str | None] = {}
+        self._segments = SegmentCache()
+        self._verdicts: dict[tuple[int, str | None], bool] = {}
         for page in self._pages:
             refuse_truncated(page)
 
@@ -44,76 +48,85 @@ class CuCimReader(OpenSlideReader):
         return absent_tiles(self._pages[level])
 
     def read(self, level: int, box: Box) -> np.ndarray:
-        width, height, _ = self.levels[level]
-        inside = box.x + box.width <= width and box.y + box.height <= height
-        if inside and (device := self.device_for(level)) and self._is_complete(level, box):
-            pixels = self._read_with_cucim(level, box, device)
-            if pixels is not None:
+        if not self.uses_cucim(level):
+            return super().read(level, box)
+        return self._segments.read(self._pages[level], box, partial(self._file_tile, level))
+
+    def uses_cucim(self, level: int) -> bool:
+        """Whether cuCIM reads this level as OpenSlide does."""
+        if self._image is None or level >= len(self._image.downsamples):
+            return False
+        return self._agrees(level, None, partial(self._image.read, level))
+
+    def reads_batches(self, level: int, device: str, to_host: Callable[[Any], np.ndarray]) -> bool:
+        """Whether `batches` reads this level on the device as OpenSlide does."""
+
+        def read(box: Box) -> np.ndarray | None:
+            page = self._pages[level]
+            # nvJPEG's loader reads the file from a batch's first tile to its last, and no further.
+            in_order = np.all(np.diff(np.array(page.dataoffsets, np.int64)) > 0)
+            if page.compression != JPEG or not in_order or not self.batchable(level, [box])[0]:
+                return None
+            try:
+                (pair,) = map(to_host, self.batches(level, [box, box], 2, device))
+            except (RuntimeError, ValueError):
+                return None
+            return pair[0]
+
+        return self.uses_cucim(level) and self._agrees(level, device, read)
+
+    def batchable(self, level: int, boxes: Sequence[Box]) -> list[bool]:
+        """Which boxes lie wholly on file tiles. Raises for a corrupt one, as nvJPEG would not."""
+        page, (width, height, _) = self._pages[level], self.levels[level]
+        under = [{index for index, _, _ in segments_under(page, box)} for box in boxes]
+        whole = {i for i in set().union(*under) if fills_its_tile(page, sound_segment(page, i))}
+        return [
+            box.x + box.width <= width and box.y + box.height <= height and indices <= whole
+            for box, indices in zip(boxes, under, strict=True)
+        ]
+
+    def batches(self, level: int, boxes: Sequence[Box], size: int, device: str) -> Iterable[Any]:
+        """`batchable` boxes. All of the file between the first and the last is loaded."""
+        assert self._image
+        return self._image.batches(level, boxes, size, device)
+
+    def _file_tile(self, level: int, index: int) -> np.ndarray:
+        assert self._image
+        page = self._pages[level]
+        box = tile_box(page, index)
+        if fills_its_tile(page, sound_segment(page, index, parse=not complains_of_damage())):
+            if (pixels := self._image.read(level, box)) is not None:
                 return pixels
+            sound_segment(page, index)  # Raises, and says what is wrong.
         return super().read(level, box)
 
-    def _is_complete(self, level: int, box: Box) -> bool:
-        """For a corrupt tile cuCIM gives no error, but black or the pixels of an earlier tile."""
-        page = self._pages[level]
-        return all(sound_segment(page, index) for index, _, _ in segments_under(page, box))
-
-    def device_for(self, level: int) -> str | None:
-        """Where cuCIM reads this level as OpenSlide does, or None if it does so nowhere."""
-        if level not in self._devices:
+    def _agrees(
+        self, level: int, device: str | None, read: Callable[[Box], np.ndarray | None]
+    ) -> bool:
+        if (level, device) not in self._verdicts:
             probe = self._probe_box(level)
-            expected = _coarse(super().read(level, probe))
-            self._devices[level] = None
-            for device in dict.fromkeys([self._device, "cpu"]):
-                pixels = self._read_with_cucim(level, probe, device)
-                if (
-                    pixels is not None
-                    and np.abs(_coarse(pixels) - expected).mean() <= PROBE_TOLERANCE
-                ):
-                    self._devices[level] = device
-                    break
-        return self._devices[level]
+            expected, pixels = _coarse(super().read(level, probe)), read(probe)
+            self._verdicts[level, device] = pixels is not None and bool(
+                np.abs(_coarse(pixels) - expected).mean() <= PROBE_TOLERANCE
+            )
+        return self._verdicts[level, device]
 
     def _probe_box(self, level: int) -> Box:
         """The corner of the level's largest file tile, which shows detail and not glass."""
         page = self._pages[level]
-        across = -(-page.imagewidth // page.tilewidth)
-        row, column = divmod(int(np.argmax(page.databytecounts)), across)
+        x, y, _, _ = tile_box(page, int(np.argmax(page.databytecounts)))
         width, height, _ = self.levels[level]
         side = min(PROBE_SIDE, width, height)
-        x, y = column * page.tilewidth, row * page.tilelength
         return Box(min(x, width - side), min(y, height - side), side, side)
 
     @cached_property
-    def _image(self) -> Any:
+    def _image(self) -> CuCimImage | None:
         if any(page.compression not in CUCIM_COMPRESSIONS for page in self._pages):
             return None
-        # Or cuCIM leaves a cufile.log in the working directory.
-        os.environ.setdefault("CUFILE_LOGFILE_PATH", os.devnull)
         try:
-            from cucim.clara import CuImage
-
-            return CuImage(str(self._path))
-        except (ImportError, RuntimeError, ValueError):  # Not Linux, or not a layout it knows.
+            return CuCimImage(self._path)
+        except (ImportError, RuntimeError, ValueError):
             return None
-
-    def _read_with_cucim(self, level: int, box: Box, device: str) -> np.ndarray | None:
-        if self._image is None or level >= self._image.resolutions["level_count"]:
-            return None
-        # cuCIM divides a level-0 corner by its own downsample, and truncates.
-        downsample = self._image.resolutions["level_downsamples"][level]
-        corner = [math.floor((value + 0.5) * downsample) for value in box[:2]]
-        try:
-            region = self._image.read_region(corner, box[2:], level, device=device)
-            pixels = np.asarray(region) if device == "cpu" else _to_host(region)
-        except (RuntimeError, ValueError):
-            return None
-        return pixels if pixels.shape == (box.height, box.width, 3) else None
-
-
-def _to_host(region: Any) -> np.ndarray:
-    import cupy
-
-    return cupy.asnumpy(cupy.asarray(region))
 
 
 def _coarse(pixels: np.ndarray) -> np.ndarray:

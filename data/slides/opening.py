@@ -17,21 +17,21 @@ from gigamil.data.slides.tiff_reader import TiffReader
 
 
 @contextmanager
-def open_slide(path: Path, device: str = "cpu") -> Iterator[Reader]:
+def open_slide(path: Path) -> Iterator[Reader]:
     """The slide's reader. Whatever goes wrong while it is in use becomes a SlideError."""
     try:
         with as_slide_error("it is corrupt or not a slide"):
             stat = path.stat()
             if not stat.st_size:
                 raise SlideError("the file is empty; copy it again")
-            yield _reader(path, device, stat.st_ctime_ns)
+            yield _reader(path, stat.st_ctime_ns)
     except SlideError:
         _reader.cache_clear()  # After one error, an OpenSlide handle fails for good.
         raise
 
 
 @lru_cache(maxsize=1)
-def _reader(path: Path, device: str, _changed_at: int) -> Reader:
+def _reader(path: Path, _changed_at: int) -> Reader:
     if path.suffix.lower() in (".png", ".jpg", ".jpeg"):
         return ImageReader(path)
     vendor = openslide.OpenSlide.detect_format(path)
@@ -39,7 +39,7 @@ def _reader(path: Path, device: str, _changed_at: int) -> Reader:
         raise SlideError(f"its data folder '{path.stem}' is missing or has no Slidedat.ini")
     if vendor is None or (vendor == "generic-tiff" and _needs_tifffile(path)):
         return TiffReader(path)
-    return CuCimReader(path, device) if vendor in CUCIM_VENDORS else OpenSlideReader(path)
+    return CuCimReader(path) if vendor in CUCIM_VENDORS else OpenSlideReader(path)
 
 
 def _needs_tifffile(path: Path) -> bool:

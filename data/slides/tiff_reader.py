@@ -1,7 +1,7 @@
 """OME-TIFF and the TIFFs that OpenSlide refuses, through tifffile."""
 
 import re
-from functools import lru_cache
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,13 @@ from defusedxml import ElementTree
 
 from gigamil.data.errors import SlideError
 from gigamil.data.slides.image_reader import refuse_huge_untiled
-from gigamil.data.slides.reader import Box, Level, Reader, blank, on_white, paste, shows_same_area
+from gigamil.data.slides.reader import Box, Level, Reader, on_white, shows_same_area
 from gigamil.data.slides.tiff_layout import (
     JPEG,
+    SegmentCache,
     absent_tiles,
     refuse_truncated,
     segment_size,
-    segments_under,
     sound_segment,
 )
 
@@ -46,21 +46,13 @@ class TiffReader(Reader):
             if shows_same_area(page.imagewidth, page.imagelength, base.imagewidth, base.imagelength)
         }
         self.mpp = self._ome_mpp(self._tiff.series.index(scan)) or _tag_mpp(base)
-        # A strip is as wide as the slide, so the blocks of one row all need the same strips.
-        self._segment = lru_cache(16 if base.is_tiled else 4096 // base.rowsperstrip + 3)(
-            self._decode_segment
-        )
+        self._segments = SegmentCache()
 
     def absent(self, level: int) -> list[Box]:
         return absent_tiles(self._pages[level])
 
     def read(self, level: int, box: Box) -> np.ndarray:
-        page = self._pages[level]
-        canvas = blank(box)
-        for index, x, y in segments_under(page, box):
-            if (pixels := self._segment(level, index)) is not None:
-                paste(canvas, box, pixels[: page.imagelength - y, : page.imagewidth - x], x, y)
-        return canvas
+        return self._segments.read(self._pages[level], box, partial(self._decode_segment, level))
 
     def _decode_segment(self, level: int, index: int) -> np.ndarray | None:
         page = self._pages[level]

@@ -58,7 +58,7 @@ def test_the_real_cucim_reads_and_agrees_with_openslide(tmp_path, pixels, write,
     path = write(tmp_path, pixels, 0.5)
     expected = np.asarray(openslide.OpenSlide(path).read_region((101, 203), 0, (700, 600)))
     with open_slide(path) as slide:
-        assert slide.device_for(0) == "cpu"
+        assert slide.uses_cucim(0)
         monkeypatch.delattr(openslide.OpenSlide, "read_region")
         assert difference(slide.read(0, Box(101, 203, 700, 600)), expected[..., :3]) < 0.5
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from gigamil.data.errors import InputError
-from gigamil.data.jpeg import decode_tiles
 from gigamil.data.store import Entry
 from gigamil.models.encoder_files import CONFIG, PICKLED, PREPROCESSOR, SAFETENSORS
+from gigamil.models.feeding import batches_on
 from gigamil.models.hardware import Hardware
+from gigamil.models.winograd import use_winograd
 
-# Small batches stay in a core's cache.
-BATCH_TILES = {"cpu": 8, "cuda": 256}
+# Small batches stay in a core's cache. On a GPU, larger ones would pad too much of each piece.
+BATCH_TILES = {"cpu": 8, "cuda": 128}
 
 
 class Encoder(nn.Module):
@@ -137,18 +138,21 @@ class TileRunner:
         encoder.network.to(getattr(torch, hardware.precision))
         self._model = nn.Sequential(encoder, head or nn.Identity()).to(self._device)
         self._model.to(memory_format=torch.channels_last)
+        if (hardware.device, hardware.precision) == ("cpu", "float32"):
+            use_winograd(encoder)
 
     @torch.inference_mode()
-    def __call__(self, tiles: Sequence[bytes]) -> np.ndarray:
-        size, outputs = BATCH_TILES[self._device], []
-        for start in range(0, len(tiles), size):
-            batch = list(tiles[start : start + size])
-            # Kernels are chosen by batch size, so a short batch would round differently.
-            pixels = torch.from_numpy(decode_tiles(batch + batch[:1] * (size - len(batch))))
-            if self._device == "cuda":
-                pixels = pixels.pin_memory().to(self._device, non_blocking=True)
-            outputs.append(self._model(pixels.permute(0, 3, 1, 2))[: len(batch)])
-        return torch.cat(outputs).cpu().numpy()
+    def __call__(self, tiles: Sequence[bytes], decoder: str = "cpu") -> np.ndarray:
+        """`decoder`: "cuda" for nvJPEG, whose pixels can differ from libjpeg's by rounding."""
+        batches = batches_on(self._device, tiles, BATCH_TILES[self._device], decoder)
+        # Nothing waits for the device until the one copy back.
+        outputs = torch.cat([self._model(pixels_BCHW) for pixels_BCHW in batches])
+        return outputs[: len(tiles)].cpu().numpy()
+
+    @torch.inference_mode()
+    def bare(self, pixels_BCHW: Tensor) -> Tensor:
+        """The network alone, on pixels that are on its device: the ceiling of its rate."""
+        return self._model(pixels_BCHW)
 
 
 def fold_batch_norm(encoder: Encoder) -> None:

@@ -14,7 +14,9 @@ from gigamil.data.synthetic import TEXTURES, draw_texture
 from gigamil.models import weak
 from gigamil.models.encoder import Encoder, TileRunner, fold_batch_norm, load_encoder
 from gigamil.models.encoder_files import EncoderConfig, find_encoder
+from gigamil.models.feeding import decode_on_device
 from gigamil.models.hardware import Hardware
+from gigamil.models.winograd import WinogradConv
 
 CPU = Hardware("cpu", "float32")
 
@@ -52,6 +54,19 @@ def test_the_default_encoder_is_imagenet_resnet18(load, rng):
     assert TileRunner(encoder, CPU)(tiles) == pytest.approx(expected.numpy(), abs=1e-3)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in encoder.modules())
     assert cosine(narrow(tiles), expected) > 0.999
+
+
+@pytest.mark.parametrize("side", [224, 100])
+def test_a_feature_does_not_depend_on_its_batch(load, rng, side):
+    tiles, encoder = tiles_of(rng, side, 3), load()
+    runner = TileRunner(encoder, CPU)
+    assert sum(isinstance(module, WinogradConv) for module in encoder.modules()) == 13
+    assert (runner(tiles)[:0:-1] == runner(tiles[:0:-1])).all()
+
+
+def test_the_devices_decoder_gives_the_stored_pixels(rng):
+    tiles = tiles_of(rng, 64)
+    assert (decode_on_device(tiles, "cpu").numpy() == decode_tiles(tiles)).all()
 
 
 @pytest.mark.parametrize(

@@ -70,13 +70,16 @@ def complains_of_damage() -> bool:
     """Tried on a tile that is cut short, because cuCIM does not promise it."""
     pixels = np.random.default_rng(0).integers(256, size=(32, 32, 3), dtype=np.uint8)
     whole = simplejpeg.encode_jpeg(pixels, colorsubsampling="420")
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "probe.tif")
-        tiles = iter([whole, whole[:-100]])
-        options: dict[str, Any] = {"tile": (32, 32), "photometric": "rgb", "compression": "jpeg"}
-        tifffile.imwrite(path, tiles, shape=(32, 64, 3), dtype=np.uint8, **options)
-        image = CuCimImage(path)
-        sound, damaged = (image.read(0, Box(x, 0, 32, 32)) for x in (0, 32))
+    tiles = iter([whole, whole[:-100]])
+    options: dict[str, Any] = {"tile": (32, 32), "photometric": "rgb", "compression": "jpeg"}
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "probe.tif")
+            tifffile.imwrite(path, tiles, shape=(32, 64, 3), dtype=np.uint8, **options)
+            image = CuCimImage(path)
+            sound, damaged = (image.read(0, Box(x, 0, 32, 32)) for x in (0, 32))
+    except (OSError, RuntimeError, ValueError):  # No fault of the slide that is being read.
+        return False
     return sound is not None and damaged is None
 
 
@@ -88,7 +91,7 @@ def _libc() -> ctypes.CDLL:
 @cache
 def _listener() -> int:
     """In memory, so that a full disk cannot swallow a complaint."""
-    return os.memfd_create("cucim")
+    return _libc().memfd_create(b"cucim", 0)  # Some builds of Python lack `os.memfd_create`.
 
 
 os.register_at_fork(after_in_child=_listener.cache_clear)

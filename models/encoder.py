@@ -61,11 +61,12 @@ class _TransformersNetwork(nn.Module):
 
 
 def load_encoder(entry: Entry) -> Encoder:
-    settings = entry.record()
-    architecture = json.loads((entry.folder / CONFIG).read_bytes())
+    settings, folder = entry.record(), entry.folder
+    assert isinstance(folder, Path), "the libraries read only local files"
+    architecture = json.loads((folder / CONFIG).read_bytes())
     load = _load_timm if "architecture" in architecture else _load_transformers
     try:
-        network, mean, std, side = load(entry.folder, architecture, settings["args"])
+        network, mean, std, side = load(folder, architecture, settings["args"])
     except (
         *(RuntimeError, ValueError, TypeError, OSError, AttributeError, KeyError),
         *(pickle.UnpicklingError, safetensors.SafetensorError),

@@ -91,7 +91,7 @@ def stages(options):
     for (title, cohort, mpp), encoder in product(inputs(options), options.encoders):
         path, name = slides_of(cohort)[0], ENCODERS[encoder]
         for stage, cost in ceilings.stage_costs(path, mpp, name, options.embedded):
-            table.row(f"{encoder}, {title}", stage, f"{cost:.3f}", f"{1000 / cost:,.0f}")
+            table.row(f"{encoder}, {title}", stage, f"{cost:.3f}", f"{1000 / cost:,.1f}")
 
 
 def inputs(options, sizes=None, most_variants=None):

@@ -75,7 +75,7 @@ def test_resizing_is_near_area_averaging_and_alike_on_any_device(pixels, span):
 
 @pytest.mark.parametrize("sides", [(64, 32), (32, 64)])
 def test_tiles_of_two_sizes_are_not_decoded_together(pixels, sides):
-    with pytest.raises(ValueError, match="differ in size|too small"):
+    with pytest.raises(ValueError, match=r"differ in size|too small"):
         decode_tiles([encode_tile(pixels[:side, :side]) for side in sides])
 
 

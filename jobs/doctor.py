@@ -10,9 +10,10 @@ import faiss
 import torch
 
 from gigamil.data.isolation import isolated
+from gigamil.distributed.worker import prepare_worker
 from gigamil.jobs import doctor_models, doctor_slides
 from gigamil.jobs.doctor_slides import Finding
-from gigamil.models.hardware import Hardware, detect_hardware, prepare_worker
+from gigamil.models.hardware import Hardware, detect_hardware
 from gigamil.models.mil import MODEL_CONFIGS
 
 # A library may be installed under any of its names.
@@ -29,6 +30,7 @@ def examine() -> bool:
     """Prints each check as it ends. False if any gave a wrong answer, or failed."""
     hardware = detect_hardware()
     prepare_worker()
+    faiss.omp_set_num_threads(1)
     print(*_description(hardware), "", "Rates are one worker's, which has one core.", sep="\n")
     wrong = 0
     for name, check in _checks(hardware):

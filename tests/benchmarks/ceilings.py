@@ -14,6 +14,7 @@ from harness import CORES
 from gigamil.data.grid import TilingConfig
 from gigamil.data.jpeg import decode_tiles, encode_tile
 from gigamil.data.tiling import cut_tiles, survey_slide
+from gigamil.distributed.worker import prepare_worker
 
 SECONDS, SAMPLES = 2.0, 64
 
@@ -76,7 +77,7 @@ def _runner(name):
     from gigamil.data.store import Store
     from gigamil.models.encoder import BATCH_TILES, TileRunner, load_encoder
     from gigamil.models.encoder_files import EncoderConfig, find_encoder
-    from gigamil.models.hardware import detect_hardware, prepare_worker
+    from gigamil.models.hardware import detect_hardware
 
     prepare_worker()
     hardware = detect_hardware()

@@ -42,4 +42,7 @@ lint: install
 
 bench: install
 	$(BIN)/python tests/benchmarks/selection.py
-	$(BIN)/python tests/benchmarks/features.py
+	$(BIN)/python tests/benchmarks/steps.py
+	$(BIN)/python tests/benchmarks/cross_validation.py
+	$(BIN)/python tests/benchmarks/slides.py
+	$(BIN)/python tests/benchmarks/waiting.py

@@ -57,7 +57,7 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: AnyPath) -> 
             use_gpu=bool(share),
             resources_per_worker={"CPU": 1, **({"GPU": share} if share else {})},
         ),
-        run_config=RunConfig(
+        run_config=RunConfig(  # type: ignore[arg-type]
             name=name,
             failure_config=FailureConfig(MAX_RESTARTS, controller_failure_limit=MAX_RESTARTS),
             **_storage(scratch),

@@ -43,8 +43,8 @@ class Network:
     def identity(self) -> list[object]:
         return [self.encoder.key, self.hardware.precision, self.classifier and self.classifier.key]
 
-    def __call__(self, tiles: Sequence[bytes]) -> np.ndarray:
-        return _runner(self)(tiles)
+    def __call__(self, tiles: Sequence[bytes], decoder: str = "cpu") -> np.ndarray:
+        return _runner(self)(tiles, decoder)
 
 
 @lru_cache(maxsize=1)
@@ -77,7 +77,7 @@ class NetworkPass:
         if self.entry.exists() or self._part(piece).exists():
             return
         indices = self.tiles.pieces()[piece]
-        outputs = self.network(self.tiles.read_piece(piece, indices))
+        outputs = self.network(self.tiles.read_piece(piece, indices), self.tiles.decoder)
         if not np.isfinite(outputs).all():
             raise SlideError(
                 "the encoder gave NaN or infinite values; try encoder.precision float32"

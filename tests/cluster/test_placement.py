@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +13,7 @@ import torch
 from gigamil.data.bags import FeatureFile
 from gigamil.data.errors import InputError
 from gigamil.data.store import Entry, Store
+from gigamil.distributed.background import polled
 from gigamil.distributed.cluster import Cluster
 from gigamil.distributed.config import ClusterConfig
 from gigamil.distributed.folds import train_folds
@@ -28,7 +28,6 @@ from gigamil.models.training import train_fold
 from support import literal_bank
 from support.folds import PlainEngine, fold_job, weights_of
 from support.nodes import nodes as start_nodes
-from support.servers import wait_for
 
 DGR = DGRMILConfig(width=16, landmarks=8, dropout=0, tile_dropout=0)
 
@@ -128,12 +127,11 @@ def test_a_node_that_comes_late_gets_pieces(nodes, cluster, tmp_path):
     for number in range(before):
         nodes.set_trap(f"piece{number}", f"*/piece{number}/result.json")
     entries = [Entry(tmp_path / f"piece{number}") for number in range(before + 8)]
-    arrival = threading.Timer(
-        0, lambda: (wait_for(lambda: signature(nodes, "piece0")), nodes.add())
-    )
-    arrival.start()
-    for done, _ in enumerate(run_pieces(cluster, [entry.commit for entry in entries], False), 1):
-        if done == 4:
+    done, works = 0, [entry.commit for entry in entries]
+    for outcome in polled(lambda: run_pieces(cluster, works, False), 0.1):
+        if signature(nodes, "piece0") and len(nodes.cluster.worker_nodes) == before:
+            nodes.add()
+        if (done := done + bool(outcome)) == 4:
             for number in range(before):
                 nodes.release(f"piece{number}")
     assert all(entry.exists() for entry in entries)

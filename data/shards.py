@@ -1,5 +1,7 @@
 """A slide's tiles as stored results: the survey of its tissue, and WebDataset tars in pieces."""
 
+import io
+import tarfile
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -149,11 +151,13 @@ def _pieces(survey: Entry, block: int, piece_tiles: int) -> list[np.ndarray]:
 
 
 def _write_tar(path: AnyPath, keys: list[str], tiles: list[bytes], coords: np.ndarray) -> None:
-    from webdataset import TarWriter  # It imports torch, which planning does without.
-
-    with writing(path) as scratch, scratch.open("wb") as file, TarWriter(file, mtime=0) as tar:
+    """Not through webdataset's TarWriter, whose import of torch costs each worker 2 s."""
+    with writing(path) as scratch, tarfile.open(scratch, "w", format=tarfile.USTAR_FORMAT) as tar:
         for key, tile, (x, y) in zip(keys, tiles, coords.tolist(), strict=True):
-            tar.write({"__key__": key, "jpg": tile, "json": {"x": x, "y": y}})
+            for suffix, content in (("jpg", tile), ("json", b'{"x": %d, "y": %d}' % (x, y))):
+                member = tarfile.TarInfo(f"{key}.{suffix}")
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
 
 
 def _read_tar(path: AnyPath) -> list[bytes]:

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -42,8 +43,14 @@ class WorkersDied(OSError):
 
 class Cluster:
     def __init__(
-        self, config: ClusterConfig, needs: Needs = (), tell: Callable[[str], None] = print
+        self,
+        config: ClusterConfig,
+        needs: Needs = (),
+        tell: Callable[[str], None] = print,
+        name: str = "",
     ) -> None:
+        """`name` is the same for every start of one run."""
+        self.name = name or uuid.uuid4().hex
         self.config, self.needs, self._tell = config, needs, tell
         running = "ray" in sys.modules and sys.modules["ray"].is_initialized()
         self.is_private = not running and os.environ.get("RAY_ADDRESS", "local") == "local"

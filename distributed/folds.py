@@ -63,6 +63,7 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: AnyPath) -> 
             **_storage(scratch),
         ),
     )
+    trainer.reserve_as(cluster.name)
     try:
         for ended in polled(lambda: [trainer.fit()], POLL_SECONDS):
             standing = ray.get(board.standing.remote())

@@ -7,20 +7,10 @@ task stage that a full pool could starve.
 import pickle
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from gigamil.distributed.background import polled
 from gigamil.distributed.cluster import POLL_SECONDS, Cluster, Outcomes
-from gigamil.distributed.worker import Needs, Work, attempt, slide_failure
-
-
-class PieceWorker:
-    def __init__(self, needs: Needs) -> None:
-        self._needs = needs
-
-    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
-        failure = attempt(pickle.loads(row["work"]), self._needs)
-        return {"index": row["index"], "failure": pickle.dumps(failure)}
+from gigamil.distributed.worker import PieceWorker, Work, slide_failure
 
 
 def run_pieces(cluster: Cluster, works: Sequence[Work], gpu: bool) -> Outcomes:

@@ -1,6 +1,7 @@
 """What surrounds each piece of work on a worker."""
 
 import ctypes
+import pickle
 import socket
 import sys
 import traceback
@@ -45,6 +46,17 @@ def attempt(work: Work, needs: Needs = ()) -> Failure | None:
             raise
         return RuntimeError(f"a worker failed:\n{traceback.format_exc()}")
     return None
+
+
+class PieceWorker:
+    """Ray Data's actor. Here, it can cut tiles without importing torch."""
+
+    def __init__(self, needs: Needs) -> None:
+        self._needs = needs
+
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        failure = attempt(pickle.loads(row["work"]), self._needs)
+        return {"index": row["index"], "failure": pickle.dumps(failure)}
 
 
 @cache

@@ -55,7 +55,8 @@ def run_pipeline(config: Config, until: str) -> RunResult:
         tracker = None
         if plan.reaches("train"):
             tracker = stack.enter_context(tracking(config, console.print))
-        cluster = stack.enter_context(Cluster(config.cluster, plan.needs, console.print))
+        name = digest(str(config.output))
+        cluster = stack.enter_context(Cluster(config.cluster, plan.needs, console.print, name))
         dispatcher, results = Dispatcher(plan, cluster, Meter(console)), SlideResults()
         folder, summary = config.output / "results", None
         try:

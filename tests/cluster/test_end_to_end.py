@@ -17,7 +17,7 @@ from support.servers import SECRET, free_ports, mlflow_server
 
 def test_from_the_object_store_to_the_dashboard(shared, bucket, tmp_path):
     tool, home = shared.parent / "tools" / "mosaic.py", bucket / "mosaic"
-    subprocess.run([sys.executable, tool, tmp_path / "m", "--slides=16", "--side=1500"], check=True)
+    subprocess.run([sys.executable, tool, tmp_path / "m", "--slides=16", "--side=1800"], check=True)
     min((tmp_path / "m" / "slides").iterdir()).write_bytes(b"cut short")
     upload(tmp_path / "m", home, "cohort.csv", "slides", "patches")
     copy_whole(tmp_path / small_encoder(tmp_path)["weights"], home / "encoder.safetensors")

@@ -49,7 +49,7 @@ def test_a_second_run_is_refused_and_ctrl_c_leaves_no_process(undisturbed, tmp_p
 def test_a_full_disk_leaves_no_half_result(undisturbed, tmp_path):
     small, saved, namespace = tmp_path / "small", tmp_path / "saved", ["unshare", "-rm", "sh", "-c"]
     small.mkdir()
-    mount = 'mount -t tmpfs -o size=2600k none "$0"'
+    mount = 'mount -t tmpfs -o size=3800k none "$0"'
     if subprocess.run([*namespace, mount, small]).returncode:
         pytest.skip("needs unprivileged mount namespaces")
     script = f'{mount} && saved="$1" && shift && "$@"; s=$?; cp -r "$0" "$saved"; exit $s'

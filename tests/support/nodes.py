@@ -38,9 +38,9 @@ class Nodes:
             )
         self.environment = SETTINGS | {"RAY_ADDRESS": self.cluster.address}
 
-    def add(self, **resources):
+    def add(self, traps=True, **resources):
         paths = [str(Path(__file__).with_name("trap")), *filter(None, [os.getenv("PYTHONPATH")])]
-        own = {"TRAPS": str(self.traps), "PYTHONPATH": os.pathsep.join(paths)}
+        own = {"TRAPS": str(self.traps), "PYTHONPATH": os.pathsep.join(paths)} if traps else {}
         with local.environment(own | {"GIGAMIL_CACHE": tempfile.mkdtemp(dir=self.folder)}):
             self.cluster.add_node(**{"num_cpus": 1} | resources, object_store_memory=100 << 20)
 
@@ -68,7 +68,7 @@ class Nodes:
 
 
 @contextmanager
-def nodes(count):
+def nodes(count, traps=True):
     with (
         tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
         local.environment(SETTINGS | {"RAY_TMPDIR": folder}),
@@ -76,7 +76,7 @@ def nodes(count):
         started = Nodes(Path(folder))
         try:
             for _ in range(count):
-                started.add()
+                started.add(traps)
             yield started
         finally:
             started.cluster.shutdown()

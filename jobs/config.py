@@ -9,18 +9,25 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
 
 from gigamil.data.errors import InputError
 from gigamil.data.grid import TilingConfig
 from gigamil.data.outcomes import TaskConfig
 from gigamil.data.rows import CohortConfig
-from gigamil.data.settings import Location, Settings, did_you_mean
+from gigamil.data.settings import Location, Settings
 from gigamil.data.splits import CVConfig
 from gigamil.data.weak_labels import WeakConfig
 from gigamil.distributed.config import ClusterConfig
 from gigamil.models.encoder_files import EncoderConfig
-from gigamil.models.mil import MODEL_CONFIGS, ModelConfig
+from gigamil.models.mil import ModelConfig, config_class
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.sp_lnpl import SelectConfig
 
@@ -30,15 +37,12 @@ class TrackingConfig(Settings):
     wait_minutes: float = Field(10, ge=0)
 
 
-def _model_config(given: Any) -> Any:
+def _model_config(given: Any, info: ValidationInfo) -> Any:
     given = {"name": given} if isinstance(given, str) else given
     if not isinstance(given, dict):
         return given
-    name = str(given.get("name"))
-    if name not in MODEL_CONFIGS:
-        known = ", ".join(MODEL_CONFIGS)
-        raise ValueError(f"no model '{name}'{did_you_mean(name, MODEL_CONFIGS)}; there are {known}")
-    return MODEL_CONFIGS[name].model_validate(given)
+    folder = (info.context or {}).get("base", Path())
+    return config_class(str(given.get("name")), folder).model_validate(given, context=info.context)
 
 
 class Config(Settings):

@@ -26,7 +26,7 @@ from gigamil.jobs import STAGES
 from gigamil.jobs.config import Config
 from gigamil.jobs.weak_plan import WeakPlan, plan_weak
 from gigamil.models.encoder_files import EncoderConfig, EncoderFiles, find_encoder
-from gigamil.models.mil import MODEL_CONFIGS, ModelConfig
+from gigamil.models.mil import DEFAULT_MODELS, MODEL_CONFIGS, ModelConfig
 
 # Planning reads this much of the feature files; workers check the rest before training.
 FEATURE_BYTES_READ = 500_000_000
@@ -77,7 +77,7 @@ class Plan:
 
     @property
     def models(self) -> tuple[ModelConfig, ...]:
-        every = [config(name=name) for name, config in MODEL_CONFIGS.items()]
+        every = [MODEL_CONFIGS[name](name=name) for name in DEFAULT_MODELS]
         return self.config.models or tuple(m for m in every if m.bag == "all" or self.has_scores)
 
     @property
@@ -182,6 +182,7 @@ def make_plan(config: Config, until: str = "train") -> Plan:
             with problems.gathering():
                 plan.require_scores()
         problems += _idle_workers(plan)
+        plan.cohort.notes += _without_places(plan)
     if problems:
         with problems.gathering():
             if plan.cases:
@@ -207,6 +208,16 @@ def _idle_workers(plan: Plan) -> list[str]:
         f"{train.workers_per_fold} workers; raise train.batch"
         for label, train in recipes.items()
         if train.batch < train.workers_per_fold and plan.reaches("train")
+    ]
+
+
+def _without_places(plan: Plan) -> list[str]:
+    unplaced = sum("microns" not in each["parts"] for each in plan.descriptions.values())
+    return [
+        f"{unplaced:,} feature files give no places in µm, so {model.label} "
+        f"{model.without_places}. Pixel coordinates need tiling.slide_mpp or cohort.mpp."
+        for model in plan.models
+        if unplaced and model.without_places and plan.reaches("train")
     ]
 
 

@@ -3,6 +3,7 @@
 A tile is ROI when its score is above the slide's median. A super patch is `super_patch` tiles
 that are close in feature space, and it survives when its share of ROI tiles is above
 `roi_threshold`. The result is the best survivors, filled up with the best of the rest.
+The `plain` rule is the ablation without all this: the K highest scores.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +24,7 @@ CANDIDATES_PER_PLACE = 10
 
 
 class SelectConfig(Settings):
-    rule: Literal["partition", "neighbourhood", "cohort"] = "partition"
+    rule: Literal["partition", "neighbourhood", "cohort", "plain"] = "partition"
     top_k: int = Field(200, ge=1, le=10_000)
     super_patch: int = Field(50, ge=1, le=2000)
     roi_threshold: float = Field(0.4, ge=0, le=1)
@@ -75,8 +76,8 @@ def select_key_instances(
         slide = Candidates.of(features, scores, top_k, NOBODY)
         return select_by_bank([slide], shard.search, lower_median(theirs), config)[0]
     ranking = np.argsort(-scores, kind="stable")
-    if len(scores) <= top_k:
-        return ranking
+    if rule == "plain" or len(scores) <= top_k:
+        return ranking[:top_k]
     is_roi = scores > lower_median(scores)
     survives = np.zeros(len(scores), bool)
     if rule == "partition":

@@ -1,16 +1,16 @@
 """The one interface of MIL models.
 
 Tensor names end in their shapes: B bags, N tiles, D features, W model width, C outputs,
-Q queries, H heads.
+Q queries, H heads, G groups (see `Step`).
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from gigamil.data.features import Bag
@@ -88,6 +88,8 @@ class Sizes:
 class ModelConfig(Settings):
     recipe: ClassVar[dict[str, Any]] = {}
     """The training settings of the model's paper."""
+    without_places: ClassVar[str] = ""
+    """What a model that relies on the tiles' places does with bags that have none."""
 
     name: str
     id: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")
@@ -96,7 +98,7 @@ class ModelConfig(Settings):
 
     @property
     def label(self) -> str:
-        return self.id or self.name
+        return self.id or self.name.rpartition(":")[2]
 
     def training(self, shared: TrainConfig) -> TrainConfig:
         """The paper's settings, under the run's, under this model's own."""
@@ -105,6 +107,19 @@ class ModelConfig(Settings):
 
     def build(self, sizes: Sizes) -> "MILModel":
         raise NotImplementedError
+
+
+class HeadedConfig(ModelConfig):
+    """Of a model with multi-head attention."""
+
+    width: int = Field(512, ge=1)
+    heads: int = Field(8, ge=1)
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> Self:
+        if self.width % self.heads:
+            raise ValueError("width must be a multiple of heads")
+        return self
 
 
 class MILModel(nn.Module):

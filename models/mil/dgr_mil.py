@@ -9,21 +9,21 @@ diversity = −log det(Ĝ Ĝᵀ),  Ĝ = G at unit length
 """
 
 from collections.abc import Iterable
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Literal, cast
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gigamil.models.mil.base import Bags, MILModel, ModelConfig, Output, Sizes, Step, split_heads
+from gigamil.models.mil.base import Bags, HeadedConfig, MILModel, Output, Sizes, Step, split_heads
 from gigamil.models.mil.nystrom import NystromAttention
 
 MARGIN = 1.0
 RIDGE = 1e-4
 
 
-class DGRMILConfig(ModelConfig):
+class DGRMILConfig(HeadedConfig):
     recipe: ClassVar[dict[str, Any]] = {
         "optimizer": "sgd",
         "learning_rate": 5e-4,
@@ -34,8 +34,6 @@ class DGRMILConfig(ModelConfig):
     }
 
     name: Literal["dgr_mil"] = "dgr_mil"
-    width: int = Field(512, ge=1)
-    heads: int = Field(8, ge=1)
     global_vectors: int = Field(5, ge=1)
     landmarks: int = Field(256, ge=1)
     tile_dropout: float = Field(0.1, ge=0, lt=1)
@@ -43,12 +41,6 @@ class DGRMILConfig(ModelConfig):
     momentum: float = Field(0.4, ge=0, lt=1)
     alignment_weight: float = Field(0.1, ge=0)
     diversity_weight: float = Field(0.1, ge=0)
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("width must be a multiple of heads")
-        return self
 
     def build(self, sizes: Sizes) -> "DGRMIL":
         return DGRMIL(sizes, self)

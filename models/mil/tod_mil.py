@@ -8,17 +8,18 @@ logits = Classifier(Σ a H)                                                   [C
 IDA task: predict from Σ a H which quarter the share of positive tiles is in (4, 5)
 """
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import Field
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gigamil.models.mil.abmil import GatedAttention
 from gigamil.models.mil.base import (
     Bags,
+    HeadedConfig,
     MILModel,
-    ModelConfig,
     Output,
     Sizes,
     Step,
@@ -29,9 +30,10 @@ from gigamil.models.mil.base import (
 POSITION_CELL_MICRONS = 300.0
 POSITION_WEIGHT = 0.01
 IDA_BINS = 4
+ABMIL_WIDTH = 128
 
 
-class TODMILConfig(ModelConfig):
+class TODMILConfig(HeadedConfig):
     recipe: ClassVar[dict[str, Any]] = {
         "optimizer": "ranger",
         "learning_rate": 2e-4,
@@ -44,16 +46,15 @@ class TODMILConfig(ModelConfig):
     bag: Literal["selected"] = "selected"
     width: int = Field(256, ge=4, multiple_of=4)
     layers: int = Field(4, ge=0)
-    heads: int = Field(8, ge=1)
     mlp_width: int = Field(1024, ge=1)
     channel_mlp_width: int = Field(128, ge=1)
     ida_weight: float = Field(0.001, ge=0)
-
-    @model_validator(mode="after")
-    def _heads_divide_width(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError("width must be a multiple of heads")
-        return self
+    # The ablations of the paper's table 6.
+    ioa_mlp: bool = True
+    shuffle: bool = False
+    l1_weight: float = Field(0, ge=0)
+    l2_weight: float = Field(0, ge=0)
+    pooling: Literal["bg_attn", "mean", "abmil"] = "bg_attn"
 
     def build(self, sizes: Sizes) -> "TODMIL":
         return TODMIL(sizes, self)
@@ -65,6 +66,13 @@ def position_code(microns_BN2: Tensor, width: int) -> Tensor:
     rates = 10000 ** -(torch.arange(width // 4, device=cells.device) / (width // 4))
     angles = cells[..., None] * rates
     return torch.cat([angles.sin(), angles.cos()], dim=-1).flatten(-2).nan_to_num(0)
+
+
+def _shuffled_order(bags: Bags) -> Tensor:
+    """Each bag's tiles in a random order, with its padding left at the end."""
+    longest = bags.mask_BN.shape[1]
+    rows = [torch.cat([torch.randperm(n), torch.arange(n, longest)]) for n in bags.tile_counts()]
+    return torch.stack(rows).to(bags.mask_BN.device, non_blocking=True)
 
 
 def _mlp(width: int, hidden: int) -> nn.Sequential:
@@ -117,9 +125,11 @@ class TODMIL(MILModel):
         self.top_k = sizes.top_k
         self.project = nn.Linear(sizes.features, config.width)
         self.layers = nn.ModuleList(CTransLayer(config) for _ in range(config.layers))
-        self.order = OrderAwareMLP(sizes.top_k, config)
+        self.order = OrderAwareMLP(sizes.top_k, config) if config.ioa_mlp else None
         self.classifier = nn.Linear(config.width, sizes.outputs)
         self.distribution = nn.Linear(config.width, IDA_BINS)
+        if config.pooling == "abmil":
+            self.attention = GatedAttention(config.width, ABMIL_WIDTH)
 
     def forward(self, bags: Bags) -> Output:
         mask_BN, tiles = bags.mask_if_padded(), bags.mask_BN.shape[1]
@@ -128,13 +138,26 @@ class TODMIL(MILModel):
         x_BNW = self.project(self.inputs(bags)).relu()
         if bags.microns_BN2 is not None:
             x_BNW = x_BNW + POSITION_WEIGHT * position_code(bags.microns_BN2, self.config.width)
+        order_BN = _shuffled_order(bags) if self.config.shuffle and self.training else None
+        if order_BN is not None:
+            x_BNW = x_BNW.take_along_dim(order_BN[..., None], dim=1)
         for layer in self.layers:
             x_BNW = layer(x_BNW, mask_BN)
-        x_BNW = self.order(x_BNW, mask_BN)
-        evidence_BN = self.classifier(x_BNW).logsumexp(dim=-1)
+        if self.order is not None:
+            x_BNW = self.order(x_BNW, mask_BN)
+        if order_BN is not None:  # Attention is reported in the bag's own order.
+            x_BNW = x_BNW.take_along_dim(order_BN.argsort(dim=1)[..., None], dim=1)
+        evidence_BN = self._evidence(x_BNW)
         attention_BQN = evidence_BN.where(bags.mask_BN, -torch.inf).softmax(dim=-1)[:, None]
         bag_BW = (attention_BQN @ x_BNW)[:, 0]
         return Output(self.classifier(bag_BW), attention_BQN, bag_BW)
+
+    def _evidence(self, x_BNW: Tensor) -> Tensor:
+        if self.config.pooling == "abmil":
+            return self.attention(x_BNW)[:, 0]
+        if self.config.pooling == "mean":
+            return x_BNW.new_zeros(x_BNW.shape[:2])
+        return self.classifier(x_BNW).logsumexp(dim=-1)
 
     def extra_losses(self, bags: Bags, output: Output, step: Step) -> dict[str, Tensor]:
         if bags.scores_BN is None:
@@ -143,4 +166,9 @@ class TODMIL(MILModel):
         quarter_B = (IDA_BINS * positives_B // bags.mask_BN.sum(dim=1)).clamp(max=IDA_BINS - 1)
         logits = self.distribution(output.summary_BW.float())
         loss_B = functional.cross_entropy(logits, quarter_B, reduction="none")
-        return {"ida": self.config.ida_weight * loss_B}
+        losses = {"ida": self.config.ida_weight * loss_B}
+        for power, weight in ((1, self.config.l1_weight), (2, self.config.l2_weight)):
+            if weight:
+                every = torch.cat([parameter.flatten() for parameter in self.parameters()])
+                losses[f"l{power}"] = weight * torch.linalg.vector_norm(every, power)
+        return losses

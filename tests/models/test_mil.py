@@ -5,32 +5,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from gigamil.data.features import Bag
 from gigamil.models.mil import Bags, DGRMILConfig, Sizes, TODMILConfig, dgr_mil
 from gigamil.models.mil.banded import convolve
 from gigamil.models.mil.base import Step
 from support import literal
+from support.literal_inputs import CLOSE, bag_of, gradients
 
-CLOSE = {"atol": 2e-5, "rtol": 1e-3}
 TOD = TODMILConfig(width=32, layers=2, heads=4, mlp_width=48)
 DGR = DGRMILConfig(width=32, heads=4, landmarks=16)
-
-
-def bag_of(rng, tiles, placed=True):
-    features, microns, scores = (
-        rng.normal(size=(tiles, 12)),
-        rng.uniform(0, 90_000, (tiles, 2)),
-        rng.normal(size=tiles),
-    )
-    microns = microns.astype("f4") if placed else None
-    return Bag(features.astype("f4"), microns=microns, scores=scores.astype("f4"))
-
-
-def gradients(model, loss):
-    found = torch.autograd.grad(
-        loss, list(model.parameters()), retain_graph=True, materialize_grads=True
-    )
-    return torch.cat([gradient.flatten() for gradient in found])
 
 
 @pytest.mark.parametrize(("tiles", "placed"), [(1, True), (7, False), (20, True)])

@@ -51,6 +51,12 @@ def mlp(layers, x):
     return linear(layers[3], F.gelu(linear(layers[1], norm(layers[0], x))))
 
 
+def gated(layer, h):
+    """[queries, tiles]"""
+    gate = linear(layer.content, h).tanh() * linear(layer.gate, h).sigmoid()
+    return linear(layer.score, gate).T.softmax(1)
+
+
 def position_code(microns, width):
     quarter, rows = width // 4, []
     for place in microns.tolist():
@@ -66,7 +72,7 @@ def position_code(microns, width):
 
 
 def tod_mil(model, features, microns, scores):
-    """Logits, attention and the IDA loss."""
+    """Logits, attention and the IDA loss, with the config's ablations."""
     width, n = model.config.width, len(features)
     h = linear(model.project, features).relu()
     if microns is not None:
@@ -77,11 +83,17 @@ def tod_mil(model, features, microns, scores):
         heads = per_head(layer.heads, *linear(layer.qkv, norm(layer.norm, h)).chunk(3, dim=1))
         h = h + linear(layer.out, torch.cat([weights(q, k) @ v for q, k, v in heads], dim=1))
         h = h + mlp(layer.mlp, h)
-    order = model.order
-    across = torch.cat([norm(order.norm, h), torch.zeros(model.top_k - n, width)]).T
-    h = h + linear(order.narrow, F.gelu(linear(order.widen, across))).T[:n]
-    h = h + mlp(order.channels, h)
-    evidence = linear(model.classifier, h).exp().sum(dim=1)
+    if model.config.ioa_mlp:
+        order = model.order
+        across = torch.cat([norm(order.norm, h), torch.zeros(model.top_k - n, width)]).T
+        h = h + linear(order.narrow, F.gelu(linear(order.widen, across))).T[:n]
+        h = h + mlp(order.channels, h)
+    if model.config.pooling == "bg_attn":
+        evidence = linear(model.classifier, h).exp().sum(dim=1)
+    else:
+        evidence = (
+            gated(model.attention, h)[0] if model.config.pooling == "abmil" else torch.ones(n)
+        )
     attention = evidence / evidence.sum()
     bag = (attention[:, None] * h).sum(dim=0)
     share = (scores.sigmoid() > 0.5).double().mean()

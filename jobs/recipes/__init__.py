@@ -1,0 +1,1 @@
+"""The papers' experiments as configs, and what makes a downloaded data set ready for them."""

@@ -1,0 +1,36 @@
+# DGR-MIL (Zhu et al., ECCV 2024): TCGA-NSCLC with an ImageNet ResNet-50.
+# docs/recipes.md says how to get the data.
+output: runs/tcga-nsclc-dgr-resnet50
+store: store
+cohort:
+  table: cohort.csv
+  slides: slides
+  patients: TCGA-CDR-SupplementalTableS1.xlsx
+  sheet: TCGA-CDR
+task: {type: classification, label: type, classes: [LUAD, LUSC], positive: LUSC}
+tiling: {mpp: 0.5, size: 224}
+encoder: {name: resnet50.tv_in1k}
+models:
+  - name: dgr_mil
+    global_vectors: 5
+    alignment_weight: 0.1
+    diversity_weight: 0.1
+    train:
+      optimizer: sgd
+      learning_rate: 5e-4
+      final_learning_rate: 1e-5
+      warmup: 0.05
+      weight_decay: 1e-4
+      batch: 1
+      epochs: 200
+      patience: null
+      standardise: false
+  - abmil
+  - dsmil
+  - {name: clam_sb, subtyping: true}
+  - {name: clam_mb, subtyping: true}
+  - transmil
+  - {name: dtfd_mil, id: dtfd_maxs, distil: maxs}
+  - {name: dtfd_mil, id: dtfd_maxmins, distil: maxmins}
+  - {name: dtfd_mil, id: dtfd_afs, distil: afs}
+cv: {folds: 4, seeds: [0]}

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -11,6 +11,7 @@ from pydantic import Field, model_validator
 from gigamil.data.cohort import Case
 from gigamil.data.errors import InputError, Problems, some_of
 from gigamil.data.settings import Location, Settings
+from gigamil.data.site_splits import roles_by_site, sites_of_patients
 
 ROLES = ("train", "val", "test")
 VALIDATION_ONE_IN = 5
@@ -20,11 +21,18 @@ class CVConfig(Settings):
     folds: int = Field(4, ge=2, le=1000)
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field((0,), min_length=1)
     splits: Location | None = None
+    hold_out: Literal["patient", "site"] = "patient"
 
     @model_validator(mode="after")
     def _distinct_seeds(self) -> Self:
         if len(set(self.seeds)) < len(self.seeds):
             raise ValueError("seeds must differ")
+        return self
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.splits and self.hold_out == "site":
+            raise ValueError("'splits' already says who is held out; drop it or 'hold_out'")
         return self
 
 
@@ -58,18 +66,31 @@ def make_folds(cases: Collection[Case], config: CVConfig) -> list[Fold]:
                 f"only {count} patients{' outside the test set' * bool(fixed)} have '{stratum}', "
                 f"too few for {config.folds} folds; lower cv.folds, or add patients"
             )
-    folds = []
+    sites = sites_of_patients(cases) if config.hold_out == "site" else None
+    folds, validation = [], None if fixed else 1 / VALIDATION_ONE_IN
     for seed in config.seeds:
-        order = shuffled_by_stratum(strata, seed)
-        for index in range(config.folds):
-            held_out = order[index :: config.folds]
-            roles = dict.fromkeys(order, "train") | dict.fromkeys(fixed, "test")
-            roles |= dict.fromkeys(held_out, "val" if fixed else "test")
-            if not fixed:
-                rest = {patient: strata[patient] for patient in order if roles[patient] == "train"}
-                roles |= dict.fromkeys(draw_validation(rest, seed, index), "val")
+        if sites:
+            every = roles_by_site(strata, sites, config.folds, seed, validation)
+        else:
+            every = _roles_by_patient(strata, config.folds, seed, bool(fixed))
+        for index, roles in enumerate(every):
+            roles |= dict.fromkeys(fixed, "test")
             folds.append(Fold(seed, index, {c.slide_id: roles[c.patient_id] for c in cases}))
     return folds
+
+
+def _roles_by_patient(
+    strata: Mapping[str, str], folds: int, seed: int, test_is_fixed: bool
+) -> list[dict[str, str]]:
+    order, every = shuffled_by_stratum(strata, seed), []
+    for index in range(folds):
+        roles = dict.fromkeys(order, "train")
+        roles |= dict.fromkeys(order[index::folds], "val" if test_is_fixed else "test")
+        if not test_is_fixed:
+            rest = {patient: strata[patient] for patient in order if roles[patient] == "train"}
+            roles |= dict.fromkeys(draw_validation(rest, seed, index), "val")
+        every.append(roles)
+    return every
 
 
 def patient_strata(cases: Iterable[Case]) -> dict[str, str]:

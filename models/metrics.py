@@ -21,13 +21,17 @@ def best_threshold(labels: np.ndarray, chances: np.ndarray) -> float:
     return float(min(cuts[merit == merit.max()], key=lambda cut: abs(cut - 0.5)))
 
 
+def calls(chances: np.ndarray, threshold: float | np.ndarray | None) -> np.ndarray:
+    return chances.argmax(axis=1) if threshold is None else (chances[:, 1] > threshold) * 1
+
+
 def classification(
     labels: np.ndarray, chances: np.ndarray, threshold: float | None
 ) -> dict[str, float | None]:
     from sklearn.metrics import f1_score, recall_score, roc_auc_score
 
     classes = range(chances.shape[1])
-    called = chances.argmax(axis=1) if threshold is None else (chances[:, 1] > threshold) * 1
+    called = calls(chances, threshold)
     accuracy = float(np.mean(called == labels))
     if len(set(labels)) < len(classes):
         return {"auc": None, "accuracy": accuracy, "balanced_accuracy": None, "f1": None}
@@ -56,12 +60,8 @@ def survival(
     )
 
     risks = -curves.sum(axis=1)
-    horizon = float(np.quantile(training["time"][training["event"]], HORIZON_QUANTILE))
-    # Later times count only as "beyond the horizon", where censoring weights may not exist.
-    cut = outcomes.copy()
-    cut[outcomes["time"] > horizon] = (False, np.nextafter(horizon, np.inf))
-    times = np.linspace(cut["time"].min(), min(horizon, cut["time"].max()), BRIER_TIMES, False)
-    at_times = [np.interp(times, [0, *curve_times], [1, *curve]) for curve in curves]
+    horizon, cut, times = _up_to_horizon(outcomes, training)
+    at_times = curves_at(curves, curve_times, times)
     return {
         "c_index": _if_defined(
             lambda: concordance_index_censored(outcomes["event"], outcomes["time"], risks)[0]
@@ -70,10 +70,52 @@ def survival(
             lambda: concordance_index_ipcw(training, cut, risks, horizon)[0]
         ),
         "integrated_brier": _if_defined(
-            lambda: integrated_brier_score(training, cut, np.array(at_times), times)
+            lambda: integrated_brier_score(training, cut, at_times, times)
         ),
         "logrank_p": _if_defined(lambda: compare_survival(outcomes, risks > median_risk)[1]),
     }
+
+
+def survival_terms(
+    outcomes: np.ndarray, curves: np.ndarray, curve_times: Sequence[float], training: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each patient's weight in Uno's C, and their term of the integrated Brier score's mean."""
+    from sksurv.nonparametric import CensoringDistributionEstimator
+
+    horizon, cut, times = _up_to_horizon(outcomes, training)
+    censoring = CensoringDistributionEstimator().fit(training)
+
+    def inverse_chance(when: np.ndarray) -> np.ndarray:
+        uncensored = censoring.predict_proba(when.clip(max=horizon))
+        return 1 / np.where(uncensored > 0, uncensored, np.inf)
+
+    own, alive = inverse_chance(cut["time"]) * cut["event"], cut["time"][:, None] > times
+    chances = curves_at(curves, curve_times, times)
+    errors = np.square(alive - chances) * np.where(alive, inverse_chance(times), own[:, None])
+    terms = ((errors[:, 1:] + errors[:, :-1]) / 2).mean(axis=1)
+    # Defined just where scikit-survival's score is, so that an interval is of the same folds.
+    has_weights = _if_defined(lambda: censoring.predict_proba(cut["time"]).max()) is not None
+    is_defined = has_weights and cut["event"].any() and times[0] < times[-1] < cut["time"].max()
+    return own**2 * (cut["time"] < horizon), terms if is_defined else terms * np.nan
+
+
+def curves_at(curves: np.ndarray, curve_times: Sequence[float], times: np.ndarray) -> np.ndarray:
+    """Straight between the curves' points, from 1 at time 0."""
+    corners = np.eye(len(curve_times) + 1)
+    blend = np.array([np.interp(times, [0, *curve_times], corner) for corner in corners])
+    return blend[0] + curves @ blend[1:]
+
+
+def _up_to_horizon(
+    outcomes: np.ndarray, training: np.ndarray
+) -> tuple[float, np.ndarray, np.ndarray]:
+    """The horizon, the outcomes cut at it, and the times of the Brier score."""
+    horizon = float(np.quantile(training["time"][training["event"]], HORIZON_QUANTILE))
+    # Later times count only as "beyond the horizon", where censoring weights may not exist.
+    cut = outcomes.copy()
+    cut[outcomes["time"] > horizon] = (False, np.nextafter(horizon, np.inf))
+    times = np.linspace(cut["time"].min(), min(horizon, cut["time"].max()), BRIER_TIMES, False)
+    return horizon, cut, times
 
 
 def _if_defined(metric: Callable[[], float]) -> float | None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch.nn import functional
 
 from gigamil.data.cohort import Case
 from gigamil.data.outcomes import Outcome, SurvivalConfig, TaskConfig
-from gigamil.models import metrics
+from gigamil.models import metrics, reliability
+from gigamil.models.forecasts import ClassForecast, Forecast, SurvivalForecast
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Scored:
 class Task(ABC):
     headline: ClassVar[tuple[str, ...]]
     """The metrics that it makes sense to average over folds, the main one first."""
+    per_site: ClassVar[tuple[str, ...]]
 
     @property
     @abstractmethod
@@ -59,6 +61,23 @@ class Task(ABC):
         self, scored: Scored, train: Scored, calibration: Mapping[str, Any]
     ) -> dict[str, float | None]: ...
 
+    @abstractmethod
+    def forecast(self, scored: Scored, train: Scored, calibration: Mapping[str, Any]) -> Forecast:
+        """What `metrics` measures, in the form that is resampled and ensembled."""
+
+    @classmethod
+    @abstractmethod
+    def reliability(cls, folds: Sequence[tuple[Self, Scored]]) -> dict[str, Any]:
+        """The calibration of these folds' predictions, pooled."""
+
+    @abstractmethod
+    def tally(self, outcome: Outcome) -> np.ndarray:
+        """Counts that add up over a group of patients."""
+
+    @abstractmethod
+    def logits_of(self, tally: np.ndarray) -> np.ndarray:
+        """The logits that predict a group's own rates."""
+
 
 def fit_task(config: TaskConfig, classes: tuple[str, ...], training: Sequence[Case]) -> Task:
     if not isinstance(config, SurvivalConfig):
@@ -72,6 +91,7 @@ def fit_task(config: TaskConfig, classes: tuple[str, ...], training: Sequence[Ca
 @dataclass(frozen=True)
 class Classification(Task):
     headline = ("auc", "accuracy", "balanced_accuracy", "f1")
+    per_site = ("auc", "accuracy")
     classes: tuple[str, ...]
 
     @property
@@ -109,6 +129,22 @@ class Classification(Task):
     ) -> dict[str, float | None]:
         return metrics.classification(*self._unpack(scored), calibration["threshold"])
 
+    def forecast(self, scored: Scored, train: Scored, calibration: Mapping[str, Any]) -> Forecast:
+        slides = np.array([case.slide_id for case in scored.cases])
+        thresholds = np.full(len(slides), calibration["threshold"], float)
+        return ClassForecast(slides, *self._unpack(scored), thresholds)
+
+    @classmethod
+    def reliability(cls, folds: Sequence[tuple[Self, Scored]]) -> dict[str, Any]:
+        labels, chances = zip(*(task._unpack(scored) for task, scored in folds), strict=True)
+        return reliability.of_classes(np.concatenate(labels), np.concatenate(chances))
+
+    def tally(self, outcome: Outcome) -> np.ndarray:
+        return 1.0 * (np.arange(self.outputs) == self.group(outcome))
+
+    def logits_of(self, tally: np.ndarray) -> np.ndarray:
+        return np.log(tally / tally.sum())
+
     def _unpack(self, scored: Scored) -> tuple[np.ndarray, np.ndarray]:
         labels = np.array([self.group(case.outcome) for case in scored.cases])
         return labels, torch.tensor(scored.logits).double().softmax(dim=1).numpy()
@@ -119,6 +155,7 @@ class Survival(Task):
     """Discrete time (Zadeh and Schmid): output j is the logit of the hazard in bin j."""
 
     headline = ("c_index", "uno_c_index", "integrated_brier")
+    per_site = ("c_index",)
     bin_ends: tuple[float, ...]
     """The last bin also takes all later times."""
     median_event_time: float
@@ -164,6 +201,35 @@ class Survival(Task):
     ) -> dict[str, float | None]:
         median_risk = float(np.median(calibration["training_risks"]))
         return metrics.survival(*_patients(scored), self.bin_ends, _patients(train)[0], median_risk)
+
+    def forecast(self, scored: Scored, train: Scored, calibration: Mapping[str, Any]) -> Forecast:
+        slides = {case.patient_id: case.slide_id for case in scored.cases}
+        rows = np.array([slides[patient] for patient in sorted(slides)])
+        (outcomes, curves), known = _patients(scored), np.array(calibration["training_risks"])
+        risks = -curves.sum(axis=1)
+        lower = np.searchsorted(known, risks, "left") + np.searchsorted(known, risks, "right")
+        terms = metrics.survival_terms(outcomes, curves, self.bin_ends, _patients(train)[0])
+        return SurvivalForecast(rows, outcomes, risks, lower / (2 * len(known)), *terms)
+
+    @classmethod
+    def reliability(cls, folds: Sequence[tuple[Self, Scored]]) -> dict[str, Any]:
+        time = float(np.median([task.median_event_time for task, _ in folds]))
+        outcomes, curves = zip(*(_patients(scored) for _, scored in folds), strict=True)
+        chances = [
+            metrics.curves_at(theirs, task.bin_ends, np.array([time]))[:, 0]
+            for theirs, (task, _) in zip(curves, folds, strict=True)
+        ]
+        return reliability.of_survival(np.concatenate(outcomes), np.concatenate(chances), time)
+
+    def tally(self, outcome: Outcome) -> np.ndarray:
+        """For each bin, events and survivals, as the loss counts them."""
+        (last, event), bins = self.target(outcome), np.arange(self.outputs)
+        happened = (bins == last) * float(event)
+        return np.stack([happened, (bins <= last) - happened])
+
+    def logits_of(self, tally: np.ndarray) -> np.ndarray:
+        happened, survived = np.log(tally.clip(1e-12))
+        return happened - survived
 
 
 def _curves(scored: Scored) -> np.ndarray:

@@ -1,7 +1,7 @@
 """`gigamil check`: a plan in words."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 
 from rich.console import Console
 
@@ -28,7 +28,7 @@ def print_plan(console: Console, plan: Plan) -> None:
         console.print(f"  {events:,} events, {len(patients) - events:,} censored")
         console.print(f"  median follow-up {median:g} (to event or censoring)")
     if config.cohort.site:
-        console.print(f"  from {len({case.site for case in cases} - {None}):,} sites")
+        _print_sites(console, plan)
     (_print_tiling if config.cohort.slides else _print_features)(console, plan)
     if weak := plan.weak:
         tied = sum(bool(patch.patients) for patch in weak.patches)
@@ -51,6 +51,19 @@ def print_plan(console: Console, plan: Plan) -> None:
     )
     console.print(f"Models: {', '.join(f'{m.label} ({m.bag} tiles)' for m in plan.models)}")
     print_left_out(console, plan)
+
+
+def _print_sites(console: Console, plan: Plan) -> None:
+    labels = defaultdict(set)
+    for case in plan.cases.values():
+        if case.site:
+            labels[case.site].add(case.outcome.label)
+    pure = sum(len(theirs) == 1 for theirs in labels.values()) if plan.cohort.classes else 0
+    console.print(
+        f"  from {len(labels):,} sites"
+        + f", {pure:,} of them with one class only" * bool(pure)
+        + "; whole sites are held out" * (plan.config.cv.hold_out == "site")
+    )
 
 
 def _print_tiling(console: Console, plan: Plan) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from typing import Any
 
-from gigamil.jobs.results import metric_table
+from gigamil.jobs.report_tables import metric_table, sections
 
 MOST_PICTURES = 100
 STYLE = """
@@ -27,6 +27,8 @@ def render_report(summary: Mapping[str, Any], slides: Sequence[Mapping[str, Any]
         "<h2>Test metrics, mean ± sd over folds and seeds</h2>",
         _table(metric_table(summary)),
     ]
+    for heading, note, rows in sections(summary):
+        parts += [f"<h2>{escape(heading)}</h2><p>{escape(note)}</p>", _table(rows) if rows else ""]
     if left_out:
         parts += ["<h2>Left out</h2>", _table([("slide", "reason"), *left_out.items()])]
     if pictured := sorted((s for s in slides if s["picture"]), key=lambda s: s["tiles"]):

@@ -3,7 +3,6 @@
 import csv
 import io
 import re
-import statistics
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -12,8 +11,13 @@ from gigamil.data.paths import AnyPath
 from gigamil.data.shards import PICTURE_NAME
 from gigamil.data.store import write_bytes
 from gigamil.jobs.feature_stages import SlideResults
+from gigamil.jobs.inference import calibration, ensembles, spread
 from gigamil.jobs.plan import Plan
+from gigamil.jobs.report_tables import metric_table as metric_table
+from gigamil.jobs.selection_quality import selection_summary
+from gigamil.jobs.sites import site_summary
 from gigamil.jobs.training_stage import FoldResult
+from gigamil.models.resampling import DRAWS, LEVEL, SEED, Bootstrap, Estimate, compare, interval
 
 SUMMARY_FORMAT = 1
 PACKAGES = (
@@ -86,23 +90,41 @@ def by_model(folds: Iterable[FoldResult]) -> dict[str, list[FoldResult]]:
 def summarise(
     plan: Plan, folds: Sequence[FoldResult], seconds: Mapping[str, float]
 ) -> dict[str, Any]:
+    models, main = by_model(folds), folds[0].job.task.headline[0]
+    patients = {case.slide_id: case.patient_id for each in folds for case in each.test.cases}
+    bootstrap = Bootstrap(patients)
+    estimates = {
+        label: bootstrap.estimate([each.forecast for each in theirs])
+        for label, theirs in models.items()
+    }
+    pairs = compare({label: theirs[main] for label, theirs in estimates.items()})
     return {
         "format": SUMMARY_FORMAT,
         "name": plan.config.title,
         "slides": len(plan.cases),
         "left_out": plan.left_out,
-        "models": {label: _model_summary(theirs) for label, theirs in by_model(folds).items()},
+        "models": {label: _model_summary(models[label], estimates[label]) for label in models},
+        "bootstrap": {"draws": DRAWS, "seed": SEED, "level": LEVEL}
+        | {"patients": len(set(patients.values()))},
+        "comparisons": {"metric": main, "pairs": pairs},
+        "ensembles": ensembles(models, bootstrap),
+        "sites": site_summary(plan.cases, models, bootstrap),
+        "selection": selection_summary(plan.store, models, bootstrap),
         "seconds": dict(seconds),
         "config": public_config(plan),
         "versions": versions(),
     }
 
 
-def _model_summary(folds: list[FoldResult]) -> dict[str, Any]:
+def _model_summary(folds: list[FoldResult], estimates: Mapping[str, Estimate]) -> dict[str, Any]:
     names = folds[0].job.task.headline
     return {
-        "metrics": {name: _spread(each.metrics[name] for each in folds) for name in names},
-        "val_metrics": {name: _spread(each.val_metrics[name] for each in folds) for name in names},
+        "metrics": {
+            name: spread(each.metrics[name] for each in folds) | interval(estimates[name].draws)
+            for name in names
+        },
+        "val_metrics": {name: spread(each.val_metrics[name] for each in folds) for name in names},
+        "calibration": calibration(folds, estimates),
         "folds": [
             {"seed": each.fold.seed, "fold": each.fold.index, "best_epoch": each.best_epoch}
             | {
@@ -113,32 +135,6 @@ def _model_summary(folds: list[FoldResult]) -> dict[str, Any]:
             for each in folds
         ],
     }
-
-
-def _spread(values: Iterable[float | None]) -> dict[str, float | None]:
-    defined = [value for value in values if value is not None]
-    return {
-        "mean": statistics.fmean(defined) if defined else None,
-        "sd": statistics.stdev(defined) if len(defined) > 1 else None,
-        "folds": len(defined),
-    }
-
-
-def metric_table(summary: Mapping[str, Any]) -> list[list[str]]:
-    """A header, then a row of mean ± sd for each model."""
-
-    def cell(spread: Mapping[str, Any], folds: int) -> str:
-        if spread["mean"] is None:
-            return "undefined"
-        sd = "" if spread["sd"] is None else f" ± {spread['sd']:.3f}"
-        partly = f" ({spread['folds']} of {folds} folds)" if spread["folds"] < folds else ""
-        return f"{spread['mean']:.3f}{sd}{partly}"
-
-    models = summary["models"]
-    return [["model", *next(iter(models.values()))["metrics"]]] + [
-        [label, *(cell(spread, len(model["folds"])) for spread in model["metrics"].values())]
-        for label, model in models.items()
-    ]
 
 
 def public_config(plan: Plan) -> dict[str, Any]:

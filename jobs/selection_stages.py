@@ -11,6 +11,7 @@ from gigamil.distributed.search import select_across_nodes
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults, network_of
 from gigamil.models.bank import NOBODY
+from gigamil.models.detection import Detecting
 from gigamil.models.scoring import NetworkPass, ProbeScoring, ScoredSlide, Selecting
 from gigamil.models.stored_bank import Donor, StoredBank, plan_bank
 from gigamil.models.weak_fitting import AnnotatedSlide, WeakFitting
@@ -25,6 +26,8 @@ class FoldTiles:
     bank: StoredBank | None = None
     scores: dict[str, Entry] = field(default_factory=dict)
     selections: dict[str, Selection] = field(default_factory=dict)
+    detections: dict[str, Entry] = field(default_factory=dict)
+    """For the test slides whose lesions are known."""
 
 
 def score_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles]) -> None:
@@ -117,6 +120,31 @@ def select_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[Fold
     results.entries += jobs
     missing = plan.store.missing(jobs)
     dispatcher.per_slide("select", [job for entry, job in jobs.items() if entry in missing], True)
+    if plan.reaches("train") and plan.weak and plan.weak.annotations:
+        _detect(dispatcher, results, views)
+
+
+def _detect(dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles]) -> None:
+    plan, weak = dispatcher.plan, dispatcher.plan.weak
+    assert weak
+    settings = weak.config.model_dump(include={"positive", "exclude", "exhaustive"})
+    jobs: dict[Entry, tuple[str, Detecting]] = {}
+    for view in views:
+        assert view.fitting
+        # Test slides get their tiles' labels by the rule that training slides do.
+        known = weak.slides_for(replace(view.fold, roles=dict.fromkeys(view.fold.roles, "train")))
+        for slide in filter(known.__contains__, view.fold.without(plan.failed).slides("test")):
+            negative = known[slide]
+            features, path = results.features[slide], weak.annotations.get(slide)
+            selection, truth = view.selections[slide].entry, [path and weak.hashes[path], negative]
+            entry = plan.store.entry("selections", of=selection.key, truth=truth, settings=settings)
+            scored = ScoredSlide(features, view.scores[slide], view.fitting.is_positive)
+            annotated = AnnotatedSlide(features, results.tiles.get(slide), path, negative)
+            jobs[entry] = slide, Detecting(scored, annotated, weak.config, selection, entry)
+            view.detections[slide] = entry
+    results.entries += jobs
+    missing = plan.store.missing(jobs)
+    dispatcher.per_slide("detect", [job for entry, job in jobs.items() if entry in missing])
 
 
 def _select_with_bank(

@@ -7,11 +7,13 @@ from typing import Any
 
 from gigamil.data.cohort import Case
 from gigamil.data.splits import ROLES, Fold
+from gigamil.data.store import Entry
 from gigamil.distributed.folds import train_folds
 from gigamil.jobs.clean import SCRATCH
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults
 from gigamil.jobs.selection_stages import FoldTiles
+from gigamil.models.forecasts import Forecast
 from gigamil.models.mil import ModelConfig, Sizes
 from gigamil.models.stored_bank import StoredBank
 from gigamil.models.tasks import Scored, fit_task
@@ -25,11 +27,13 @@ class FoldRun:
     job: FoldJob
     fitting: WeakFitting | None
     bank: StoredBank | None
+    detections: Mapping[str, Entry]
 
 
 @dataclass(frozen=True)
 class FoldResult(FoldRun):
     test: Scored
+    forecast: Forecast
     metrics: dict[str, float | None]
     val_metrics: dict[str, float | None]
     calibration: dict[str, Any]
@@ -80,7 +84,10 @@ def _fold_run(
     )
     title = f"{model.label}, seed {fold.seed}, fold {fold.index}"
     job = FoldJob(entry, title, model, sizes, train, task, (fold.seed, fold.index), examples)
-    return FoldRun(fold, job, *((view.fitting, view.bank) if selected else (None, None)))
+    if not selected:
+        return FoldRun(fold, job, None, None, {})
+    detections = {slide: each for slide, each in view.detections.items() if slide in fold.roles}
+    return FoldRun(fold, job, view.fitting, view.bank, detections)
 
 
 def train(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:
@@ -121,6 +128,7 @@ def _evaluate(run: FoldRun, cases: Mapping[str, Case]) -> FoldResult:
     return FoldResult(
         **vars(run),
         test=test,
+        forecast=task.forecast(test, train, calibration),
         metrics=task.metrics(test, train, calibration),
         val_metrics=task.metrics(val, train, calibration),
         calibration=calibration,

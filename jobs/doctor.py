@@ -14,7 +14,7 @@ from gigamil.distributed.worker import prepare_worker
 from gigamil.jobs import doctor_models, doctor_slides
 from gigamil.jobs.doctor_slides import Finding
 from gigamil.models.hardware import Hardware, detect_hardware
-from gigamil.models.mil import MODEL_CONFIGS
+from gigamil.models.mil import DEFAULT_MODELS
 
 # A library may be installed under any of its names.
 LIBRARIES = (
@@ -56,7 +56,7 @@ def _checks(hardware: Hardware) -> Iterator[tuple[str, Callable[[], Finding]]]:
     for name in ENCODERS[device]:
         yield f"{name} in {hardware.precision}", partial(doctor_models.encoding, name, hardware)
     yield f"FAISS on {'cuda' if faiss.get_num_gpus() else 'cpu'}", doctor_models.searching
-    for name in MODEL_CONFIGS:
+    for name in DEFAULT_MODELS:
         yield f"{name} training on {device}", partial(doctor_models.training, name, device)
 
 

@@ -17,8 +17,9 @@ class Finished:
     def __init__(self, plan: Plan, key: str, files: Sequence[AnyPath]) -> None:
         """`key` stands for all that is trained and tested, and `files` are the results."""
         self._output, self._files = plan.config.output, files
-        patients = {slide: case.patient_id for slide, case in plan.cases.items()}
-        self._inputs = [key, patients, plan.left_out, public_config(plan), versions()]
+        patients = {slide: (case.patient_id, case.site) for slide, case in plan.cases.items()}
+        outlines = plan.weak and sorted(plan.weak.hashes.values())
+        self._inputs = [key, patients, outlines, plan.left_out, public_config(plan), versions()]
         # A server may have lost its runs; a file under `output` is known to have them.
         self._can_tell = not plan.config.tracking.uri
 

@@ -23,6 +23,7 @@ from gigamil.jobs.feature_stages import SlideResults, prepare_feature_files, pre
 from gigamil.jobs.finished import Finished
 from gigamil.jobs.plan import Plan, make_plan
 from gigamil.jobs.report import render_report
+from gigamil.jobs.report_tables import metric_table
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
 from gigamil.jobs.terminal import Meter, chatter_to
 from gigamil.jobs.tracking import Tracker, tracking
@@ -137,7 +138,7 @@ def _write_results(
 
 
 def _print_table(console: Console, summary: dict[str, Any]) -> None:
-    header, *rows = tables.metric_table(summary)
+    header, *rows = metric_table(summary)
     table = Table(*header, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*row)

@@ -13,7 +13,6 @@ from gigamil.data.store import write_bytes
 from gigamil.jobs.feature_stages import SlideResults
 from gigamil.jobs.inference import calibration, ensembles, spread
 from gigamil.jobs.plan import Plan
-from gigamil.jobs.report_tables import metric_table as metric_table
 from gigamil.jobs.selection_quality import selection_summary
 from gigamil.jobs.sites import site_summary
 from gigamil.jobs.training_stage import FoldResult

@@ -1,5 +1,6 @@
 """Folds × seeds × models: their keys, their training and their metrics."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +20,9 @@ from gigamil.models.stored_bank import StoredBank
 from gigamil.models.tasks import Scored, fit_task
 from gigamil.models.training import Example, FoldJob
 from gigamil.models.weak_fitting import WeakFitting
+
+# On a CPU, smaller bags are not bound by matrix products, which is all that bfloat16 speeds up.
+LARGE_BAG_TILES = 1000
 
 
 @dataclass(frozen=True)
@@ -57,11 +61,6 @@ def _fold_run(
     fold, selected = view.fold.without(plan.failed), model.bag == "selected"
     task = fit_task(config.task, plan.cohort.classes, [cases[s] for s in fold.slides("train")])
     train = model.training(config.train)
-    if train.precision == "auto":
-        # These models are too small for bfloat16 to pay on a CPU.
-        hardware = dispatcher.cluster.hardware
-        narrow = hardware.device == "cuda" and hardware.precision == "bfloat16"
-        train = train.model_copy(update={"precision": "bfloat16" if narrow else "float32"})
     top_k = config.select.top_k if selected else 0
     sizes = Sizes(plan.descriptions[next(iter(cases))]["width"], task.outputs, task.groups, top_k)
 
@@ -72,6 +71,11 @@ def _fold_run(
         return Example(results.features[slide], tiles, outcome)
 
     examples = {role: [example(slide) for slide in fold.slides(role)] for role in ROLES}
+    if train.precision == "auto":
+        hardware, tiles = dispatcher.cluster.hardware, [each.tiles for each in examples["train"]]
+        pays = hardware.device == "cuda" or statistics.median(tiles) >= LARGE_BAG_TILES
+        narrow = pays and hardware.precision == "bfloat16"
+        train = train.model_copy(update={"precision": "bfloat16" if narrow else "float32"})
     entry = plan.store.entry(
         "folds",
         model=model.model_dump(exclude={"id", "train"}),

@@ -2,7 +2,8 @@
 
 import io
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -31,14 +32,26 @@ class Piecewise(Protocol):
     def missing_pieces(self) -> dict[int, int]:
         """The number of tiles in each."""
 
-    def run_piece(self, piece: int) -> None: ...
+    def run_pieces(self, pieces: Sequence[int]) -> None: ...
 
     def finish(self) -> None: ...
 
 
-def run_and_finish(job: Piecewise, pieces: Iterable[int]) -> None:
-    for piece in pieces:
-        job.run_piece(piece)
+def one_ahead(
+    read: Callable[[int], list[bytes]], pieces: Sequence[int]
+) -> Iterator[tuple[int, list[bytes]]]:
+    """Each piece's tiles, while the next are read: a disk or a GPU need not wait for a reader."""
+    with ThreadPoolExecutor(1) as reader:
+        reads = (reader.submit(read, piece) for piece in pieces)
+        coming = next(reads, None)
+        for piece in pieces:
+            assert coming
+            tiles, coming = coming.result(), next(reads, None)
+            yield piece, tiles
+
+
+def run_and_finish(job: Piecewise, pieces: Sequence[int]) -> None:
+    job.run_pieces(pieces)
     if not job.missing_pieces():
         job.finish()
 
@@ -77,7 +90,7 @@ class SlideTiles:
         self.survey.commit({"cells": survey.cells}, grid=survey.grid, tiles=len(survey.cells))
 
     def grid(self) -> Grid:
-        return Grid(**self.survey.record()["grid"])
+        return _grid(self.survey)
 
     def coords(self) -> np.ndarray:
         return self.grid().coords(_cells(self.survey))
@@ -89,19 +102,21 @@ class SlideTiles:
     def tar_path(self, piece: int) -> AnyPath:
         return self.entry.folder / f"{piece:05}.tar"
 
-    def read_piece(self, piece: int, indices: np.ndarray) -> list[bytes]:
+    def read_piece(self, piece: int) -> list[bytes]:
         """The piece's JPEGs, from its tar if there is one; else cut, and stored if so set."""
         if self.has_piece(piece):
             return _read_tar(self.tar_path(piece))
-        tiles = self.cut(indices)
+        tiles = self.cut(self.pieces()[piece])
         if self.config.keep:
-            # No slide id in a sample's key: WebDataset would split it at a dot.
-            prefix = self.pixels_key[:12]
-            keys = [f"{prefix}_{index:07}" for index in indices]
-            _write_tar(
-                self.tar_path(piece), keys, tiles, self.grid().coords(_cells(self.survey)[indices])
-            )
+            self._store(piece, tiles)
         return tiles
+
+    def _store(self, piece: int, tiles: list[bytes]) -> None:
+        # No slide id in a sample's key: WebDataset would split it at a dot.
+        indices, prefix = self.pieces()[piece], self.pixels_key[:12]
+        keys = [f"{prefix}_{index:07}" for index in indices]
+        coords = self.grid().coords(_cells(self.survey)[indices])
+        _write_tar(self.tar_path(piece), keys, tiles, coords)
 
     def cut(self, indices: np.ndarray) -> list[bytes]:
         with self._file() as path:
@@ -117,9 +132,10 @@ class SlideTiles:
     def missing_pieces(self) -> dict[int, int]:
         return pieces_not_in(self.entry.folder, self.pieces())
 
-    def run_piece(self, piece: int) -> None:
-        if not self.has_piece(piece):
-            self.read_piece(piece, self.pieces()[piece])
+    def run_pieces(self, pieces: Sequence[int]) -> None:
+        missing = [piece for piece in pieces if not self.has_piece(piece)]
+        for piece, tiles in one_ahead(lambda piece: self.cut(self.pieces()[piece]), missing):
+            self._store(piece, tiles)
 
     def finish(self) -> None:
         if not self.missing_pieces():
@@ -130,6 +146,11 @@ class SlideTiles:
 def pieces_not_in(folder: AnyPath, pieces: list[np.ndarray]) -> dict[int, int]:
     stored = {name.removesuffix(".tar") for name in file_sizes(folder)}
     return {piece: len(tiles) for piece, tiles in enumerate(pieces) if f"{piece:05}" not in stored}
+
+
+@lru_cache(maxsize=4)
+def _grid(survey: Entry) -> Grid:
+    return Grid(**survey.record()["grid"])
 
 
 @lru_cache(maxsize=4)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 
 from rich.console import Console
 
@@ -13,7 +14,8 @@ from gigamil.jobs.plan import Plan
 BYTES_PER_PIXEL = 0.72
 
 
-def print_plan(console: Console, plan: Plan) -> None:
+def print_plan(console: Console, plan: Plan, others: Sequence[Plan] = ()) -> None:
+    """`others` are a sweep's further variants."""
     config, cases = plan.config, plan.cases.values()
     patients = {case.patient_id: case.outcome for case in cases}
     console.print(f"{config.title}: {len(cases):,} slides of {len(patients):,} patients")
@@ -49,7 +51,10 @@ def print_plan(console: Console, plan: Plan) -> None:
     console.print(
         f"Folds: {len(plan.folds) // seeds} × {seeds} seeds; the first has {sizes} slides"
     )
-    console.print(f"Models: {', '.join(f'{m.label} ({m.bag} tiles)' for m in plan.models)}")
+    if plan.selects and not plan.has_scores:
+        console.print("No weak section: tiles are scored from each fold's training labels")
+    models = [f"{m.label} ({m.bag} tiles)" for each in (plan, *others) for m in each.models]
+    console.print(f"Models: {', '.join(models)}")
     print_left_out(console, plan)
 
 

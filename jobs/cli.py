@@ -91,12 +91,13 @@ def _run(args: argparse.Namespace) -> int:
 def _check(args: argparse.Namespace) -> int:
     from gigamil.jobs.check import print_plan
     from gigamil.jobs.config import load_config
-    from gigamil.jobs.plan import make_plan
+    from gigamil.jobs.planning import make_plans
     from gigamil.jobs.terminal import plain_console
 
-    plan = make_plan(load_config(args.config, args.overrides))
-    plan.check_remaining()
-    print_plan(plain_console(), plan)
+    plan, *others = make_plans(load_config(args.config, args.overrides))
+    for each in (plan, *others):
+        each.check_remaining()
+    print_plan(plain_console(), plan, others)
     return SLIDES_LEFT_OUT if plan.left_out else OK
 
 

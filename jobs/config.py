@@ -12,6 +12,7 @@ import yaml
 from pydantic import (
     BeforeValidator,
     Field,
+    PrivateAttr,
     SerializeAsAny,
     ValidationError,
     ValidationInfo,
@@ -26,8 +27,9 @@ from gigamil.data.settings import Location, Settings
 from gigamil.data.splits import CVConfig
 from gigamil.data.weak_labels import WeakConfig
 from gigamil.distributed.config import ClusterConfig
+from gigamil.jobs.sweep import Variant, expand
 from gigamil.models.encoder_files import EncoderConfig
-from gigamil.models.mil import ModelConfig, config_class
+from gigamil.models.mil import DEFAULT_MODELS, ModelConfig, config_class
 from gigamil.models.recipe import TrainConfig
 from gigamil.models.sp_lnpl import SelectConfig
 
@@ -62,6 +64,16 @@ class Config(Settings):
     train: TrainConfig = TrainConfig()
     tracking: TrackingConfig = TrackingConfig()
     cluster: ClusterConfig = ClusterConfig()
+    sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(default_factory=dict)
+    _variants: list[Variant] = PrivateAttr(default_factory=list)
+
+    @property
+    def variants(self) -> list[Variant]:
+        return self._variants or [Variant(self, {})]
+
+    @property
+    def chosen_models(self) -> tuple[ModelConfig, ...]:
+        return self.models or tuple(config_class(name)(name=name) for name in DEFAULT_MODELS)
 
     @property
     def title(self) -> str:
@@ -118,6 +130,20 @@ def load_config(
         raise InputError(f"{where}: a config is a mapping with output, cohort and task")
     for override in overrides:
         _apply(tree, override)
+    config = _validated(tree, where, base)
+
+    def configure(settings: Mapping[str, Any]) -> Config:
+        changed = copy.deepcopy(tree) | {"sweep": None}
+        for key, value in settings.items():
+            _set(changed, key, value)
+        return _validated(changed, f"{where}: sweep", base)
+
+    if config.sweep:
+        config._variants = expand(config.sweep, configure)
+    return config
+
+
+def _validated(tree: Mapping[str, Any], where: str, base: Path) -> Config:
     given = {section: value for section, value in tree.items() if value is not None}
     try:
         return Config.model_validate(given, context={"base": base})
@@ -141,6 +167,14 @@ def _apply(tree: Any, override: str) -> None:
         raise InputError(
             f"'{key.partition('://')[0]}': write an override as KEY=VALUE, such as train.epochs=50"
         )
+    parsed = _parse(value, f"the override of {key}")
+    if key.startswith("sweep."):  # Its own keys hold dots.
+        tree["sweep"] = (tree.get("sweep") or {}) | {key.removeprefix("sweep."): parsed}
+    else:
+        _set(tree, key, parsed)
+
+
+def _set(tree: Any, key: str, value: Any) -> None:
     *parents, last = [int(part) if part.isdigit() else part for part in key.split(".")]
     try:
         for part in parents:
@@ -148,7 +182,7 @@ def _apply(tree: Any, override: str) -> None:
             if isinstance(tree, list) and isinstance(inner, str):
                 inner = {"name": inner}
             tree[part] = tree = {} if inner is None else inner
-        tree[last] = _parse(value, f"the override of {key}")
+        tree[last] = value
     except (TypeError, IndexError, AttributeError):
         raise InputError(f"the config has no such place as {key}") from None
 

@@ -7,19 +7,19 @@ from typing import Any
 from gigamil.data.paths import AnyPath, file_sizes, stamp
 from gigamil.data.store import digest, write_bytes
 from gigamil.jobs.plan import Plan
-from gigamil.jobs.results import public_config, versions
+from gigamil.jobs.results import versions
 from gigamil.jobs.tracking_store import DATABASE_NAME
 
 MARK_NAME = ".finished"
 
 
 class Finished:
-    def __init__(self, plan: Plan, key: str, files: Sequence[AnyPath]) -> None:
-        """`key` stands for all that is trained and tested, and `files` are the results."""
+    def __init__(self, plan: Plan, key: object, files: Sequence[AnyPath]) -> None:
+        """`key` stands for the config and the folds, and `files` are the results."""
         self._output, self._files = plan.config.output, files
         patients = {slide: (case.patient_id, case.site) for slide, case in plan.cases.items()}
         outlines = plan.weak and sorted(plan.weak.hashes.values())
-        self._inputs = [key, patients, outlines, plan.left_out, public_config(plan), versions()]
+        self._inputs = [key, patients, outlines, plan.left_out, versions()]
         # A server may have lost its runs; a file under `output` is known to have them.
         self._can_tell = not plan.config.tracking.uri
 

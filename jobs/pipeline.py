@@ -1,7 +1,8 @@
 """A whole run: the stages in order, then the files under `output`."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rich.console import Console
@@ -21,13 +22,15 @@ from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.export import export_model
 from gigamil.jobs.feature_stages import SlideResults, prepare_feature_files, prepare_slides
 from gigamil.jobs.finished import Finished
-from gigamil.jobs.plan import Plan, make_plan
+from gigamil.jobs.instance_stage import score_from_labels
+from gigamil.jobs.planning import make_plans
 from gigamil.jobs.report import render_report
 from gigamil.jobs.report_tables import metric_table
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
 from gigamil.jobs.terminal import Meter, chatter_to
 from gigamil.jobs.tracking import Tracker, tracking
-from gigamil.jobs.training_stage import FoldResult, FoldRun, plan_folds, train
+from gigamil.jobs.training_stage import plan_folds, train
+from gigamil.jobs.winners import winners
 
 LOG_NAME = "run.log"
 RESULT_NAMES = ("slides.csv", "splits.csv", "predictions.csv", "summary.json", "report.html")
@@ -44,8 +47,18 @@ class RunResult:
     """As in summary.json; None if the run stopped before training."""
 
 
+@dataclass
+class Branch:
+    """One variant's way through the stages. Without a sweep there is one."""
+
+    dispatcher: Dispatcher
+    results: SlideResults = field(default_factory=SlideResults)
+    views: list[FoldTiles] = field(default_factory=list)
+
+
 def run_pipeline(config: Config, until: str) -> RunResult:
-    plan = make_plan(config, until)
+    plans = make_plans(config, until)
+    plan, folder, summary = plans[0], config.output / "results", None
     with ExitStack() as stack:
         confirm_held = stack.enter_context(holding(config.output))
         plan.identities.save()
@@ -53,88 +66,108 @@ def run_pipeline(config: Config, until: str) -> RunResult:
         log = stack.enter_context(working_copy(config.output / LOG_NAME))
         console = stack.enter_context(chatter_to(log))
         print_notes(console, plan)
-        tracker = None
-        if plan.reaches("train"):
-            tracker = stack.enter_context(tracking(config, console.print))
-        name = digest(str(config.output))
-        cluster = stack.enter_context(Cluster(config.cluster, plan.needs, console.print, name))
-        dispatcher, results = Dispatcher(plan, cluster, Meter(console)), SlideResults()
-        folder, summary = config.output / "results", None
-        try:
-            views = _prepare_bags(dispatcher, results)
-        except InputError:
-            tables.write_csv(folder / "slides.csv", tables.slide_rows(plan, results))
-            raise
-        slides = tables.slide_rows(plan, results)
-        tables.write_csv(folder / "slides.csv", slides)
-        files, fresh = [folder / name for name in RESULT_NAMES], False
+        trains, meter = plan.reaches("train"), Meter(console)
+        tracker = stack.enter_context(tracking(config, console.print)) if trains else None
+        needs = tuple(dict.fromkeys(need for each in plans for need in each.needs))
+        cluster = Cluster(config.cluster, needs, console.print, digest(str(config.output)))
+        stack.enter_context(cluster)
+        branches = [Branch(Dispatcher(each, cluster, meter)) for each in plans]
+        slides = _prepare(branches, folder / "slides.csv")
+        finished = None
         if tracker:
-            runs = plan_folds(dispatcher, results, views)
-            key = _key(plan, runs)
-            finished = Finished(plan, key, files[1:])
-            summary = None if plan.store.missing(r.job.entry for r in runs) else finished.summary()
-            if summary is None:
-                tracker.begin(key)
-                folds = _train(dispatcher, runs, tracker)
-                confirm_held()
-                summary, fresh = _write_results(dispatcher, results, folds, slides), True
+            summary, finished = _train(config, branches, slides, tracker, confirm_held)
             _print_table(console, summary)
-        encoders = [files.entry for files in (plan.encoder, plan.backbone) if files]
-        references.settle([*results.entries, *encoders], replaces_earlier=bool(summary))
+        entries = [entry for branch in branches for entry in branch.results.entries]
+        entries += [files.entry for p in plans for files in (p.encoder, p.backbone) if files]
+        references.settle(entries, replaces_earlier=trains)
         print_left_out(console, plan)
-        if not dispatcher.meter.seconds:
+        if not meter.seconds:
             console.print("Everything was stored already; nothing was computed.")
         console.print(f"Results: {folder}")
-        if tracker and summary and fresh:
-            tracker.finish(summary, files)
+        if tracker and summary and finished:
+            tracker.finish(summary, [folder / name for name in RESULT_NAMES])
             finished.note()
-    return RunResult(config.output, plan.left_out, dispatcher.meter.seconds, summary)
+    return RunResult(config.output, plan.left_out, meter.seconds, summary)
 
 
-def _prepare_bags(dispatcher: Dispatcher, results: SlideResults) -> list[FoldTiles]:
-    plan = dispatcher.plan
-    plan.check_remaining()
-    (prepare_slides if plan.config.cohort.slides else prepare_feature_files)(dispatcher, results)
-    plan.check_remaining()
+def _prepare(branches: list[Branch], listing: AnyPath) -> list[dict[str, Any]]:
+    """All stages before training. The slides are listed even if too many of them fail."""
+
+    def list_slides() -> list[dict[str, Any]]:
+        slides = tables.slide_rows(branches[0].dispatcher.plan, branches[0].results)
+        tables.write_csv(listing, slides)
+        return slides
+
+    try:
+        for step in (_prepare_features, _prepare_bags):
+            for branch in branches:
+                branch.dispatcher.plan.check_remaining()
+                step(branch)
+        branches[0].dispatcher.plan.check_remaining()
+    except InputError:
+        list_slides()
+        raise
+    return list_slides()
+
+
+def _prepare_features(branch: Branch) -> None:
+    has_slides = branch.dispatcher.plan.config.cohort.slides
+    (prepare_slides if has_slides else prepare_feature_files)(branch.dispatcher, branch.results)
+
+
+def _prepare_bags(branch: Branch) -> None:
+    dispatcher, results, plan = branch.dispatcher, branch.results, branch.dispatcher.plan
     # A run that stops early may have no folds; then one classifier serves all slides.
     folds = plan.folds or [Fold(0, 0, dict.fromkeys(plan.cases, "test"))]
-    views = [FoldTiles(fold) for fold in folds]
-    if plan.reaches("train") and all(model.bag == "all" for model in plan.models):
-        return views
+    branch.views = views = [FoldTiles(fold) for fold in folds]
+    if not plan.selects:
+        return
     if plan.weak:
         score_tiles(dispatcher, results, views)
+    elif not plan.has_scores:
+        if not plan.folds:
+            raise InputError("cohort.features: only some of the files have scores; use one kind")
+        score_from_labels(dispatcher, results, views)
     if plan.reaches("select"):
-        plan.require_scores()
         select_tiles(dispatcher, results, views)
-    plan.check_remaining()
-    return views
 
 
-def _key(plan: Plan, runs: list[FoldRun]) -> str:
+def _train(
+    config: Config,
+    branches: list[Branch],
+    slides: list[dict[str, Any]],
+    tracker: Tracker,
+    confirm_held: Callable[[], None],
+) -> tuple[dict[str, Any], Finished | None]:
+    """The summary and, if it is new, the mark to set once MLflow has it."""
+    dispatcher, plan = branches[0].dispatcher, branches[0].dispatcher.plan
+    runs = [run for b in branches for run in plan_folds(b.dispatcher, b.results, b.views)]
     outcomes = {slide: case.outcome for slide, case in plan.cases.items()}
-    return digest([[(run.job.title, run.job.entry.key) for run in runs], outcomes])
-
-
-def _train(dispatcher: Dispatcher, runs: list[FoldRun], tracker: Tracker) -> list[FoldResult]:
+    key = digest([[(run.job.title, run.job.entry.key) for run in runs], outcomes])
+    folder, public = config.output / "results", tables.public_config(config)
+    finished = Finished(plan, [key, public], [folder / name for name in RESULT_NAMES[1:]])
+    if not plan.store.missing(run.job.entry for run in runs) and (summary := finished.summary()):
+        return summary, None
+    tracker.begin(key)
     trained = {}
     for result in train(dispatcher, runs):
         trained[result.job.title] = result
         tracker.log_fold(result)
-    return [trained[run.job.title] for run in runs]
-
-
-def _write_results(
-    dispatcher: Dispatcher, results: SlideResults, folds: list[FoldResult], slides: list[dict]
-) -> dict[str, Any]:
-    plan, folder = dispatcher.plan, dispatcher.plan.config.output / "results"
-    summary = tables.summarise(plan, folds, dispatcher.meter.seconds)
+    folds = [trained[run.job.title] for run in runs]
+    for result in winners(folds):
+        folds.append(result)
+        tracker.log_fold(result)
+    summary = tables.summarise(plan, folds, dispatcher.meter.seconds, public)
+    confirm_held()
     tables.write_csv(folder / "splits.csv", tables.split_rows(plan))
     tables.write_csv(folder / "predictions.csv", tables.prediction_rows(folds))
     write_bytes(folder / "report.html", render_report(summary, slides).encode())
-    for theirs in tables.by_model(folds).values():
-        export_model(dispatcher, results, theirs)
+    by_model = tables.by_model(folds)
+    for branch in branches:
+        for model in branch.dispatcher.plan.models:
+            export_model(branch.dispatcher, branch.results, by_model[model.label])
     write_json(folder / "summary.json", summary)
-    return summary
+    return summary, finished
 
 
 def _print_table(console: Console, summary: dict[str, Any]) -> None:

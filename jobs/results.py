@@ -10,6 +10,7 @@ from typing import Any
 from gigamil.data.paths import AnyPath
 from gigamil.data.shards import PICTURE_NAME
 from gigamil.data.store import write_bytes
+from gigamil.jobs.config import Config
 from gigamil.jobs.feature_stages import SlideResults
 from gigamil.jobs.inference import calibration, ensembles, spread
 from gigamil.jobs.plan import Plan
@@ -87,7 +88,7 @@ def by_model(folds: Iterable[FoldResult]) -> dict[str, list[FoldResult]]:
 
 
 def summarise(
-    plan: Plan, folds: Sequence[FoldResult], seconds: Mapping[str, float]
+    plan: Plan, folds: Sequence[FoldResult], seconds: Mapping[str, float], config: Mapping[str, Any]
 ) -> dict[str, Any]:
     models, main = by_model(folds), folds[0].job.task.headline[0]
     patients = {case.slide_id: case.patient_id for each in folds for case in each.test.cases}
@@ -109,8 +110,13 @@ def summarise(
         "ensembles": ensembles(models, bootstrap),
         "sites": site_summary(plan.cases, models, bootstrap),
         "selection": selection_summary(plan.store, models, bootstrap),
+        "sweep": {
+            label: vars(swept) | {"selection": selection_summary(plan.store, {label: f}, bootstrap)}
+            for label, f in models.items()
+            if (swept := f[0].swept) and not f[0].stands_for
+        },
         "seconds": dict(seconds),
-        "config": public_config(plan),
+        "config": config,
         "versions": versions(),
     }
 
@@ -127,6 +133,7 @@ def _model_summary(folds: list[FoldResult], estimates: Mapping[str, Estimate]) -
         "folds": [
             {"seed": each.fold.seed, "fold": each.fold.index, "best_epoch": each.best_epoch}
             | {
+                **({"won": each.stands_for} if each.stands_for else {}),
                 "epochs": len(each.history),
                 "metrics": each.metrics,
                 "val_metrics": each.val_metrics,
@@ -136,14 +143,14 @@ def _model_summary(folds: list[FoldResult], estimates: Mapping[str, Estimate]) -
     }
 
 
-def public_config(plan: Plan) -> dict[str, Any]:
+def public_config(config: Config) -> dict[str, Any]:
     """As it ran, with each model's own training settings. A tracking URI may hold a password."""
-    config = plan.config.model_dump(mode="json", exclude={"tracking", "train", "models"})
-    config["models"] = [
-        model.model_dump(mode="json") | {"train": model.training(plan.config.train).model_dump()}
-        for model in plan.models
+    models = [
+        model.model_dump(mode="json") | {"train": model.training(each.config.train).model_dump()}
+        for each in config.variants
+        for model in each.config.chosen_models
     ]
-    return config
+    return config.model_dump(mode="json", exclude={"tracking", "train"}) | {"models": models}
 
 
 def versions() -> dict[str, str]:

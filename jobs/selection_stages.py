@@ -12,6 +12,7 @@ from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults, network_of
 from gigamil.models.bank import NOBODY
 from gigamil.models.detection import Detecting
+from gigamil.models.instance_scorer import InstanceFitting
 from gigamil.models.scoring import NetworkPass, ProbeScoring, ScoredSlide, Selecting
 from gigamil.models.stored_bank import Donor, StoredBank, plan_bank
 from gigamil.models.weak_fitting import AnnotatedSlide, WeakFitting
@@ -22,7 +23,7 @@ class FoldTiles:
     """One fold's view of its slides. Folds that share a classifier share the stored results."""
 
     fold: Fold
-    fitting: WeakFitting | None = None
+    fitting: WeakFitting | InstanceFitting | None = None
     bank: StoredBank | None = None
     scores: dict[str, Entry] = field(default_factory=dict)
     selections: dict[str, Selection] = field(default_factory=dict)
@@ -42,7 +43,7 @@ def score_tiles(dispatcher: Dispatcher, results: SlideResults, views: list[FoldT
     probes: dict[Entry, tuple[str, ProbeScoring]] = {}
     passes: dict[Entry, tuple[str, NetworkPass]] = {}
     for view in views:
-        assert view.fitting
+        assert isinstance(view.fitting, WeakFitting)
         classifier, network = view.fitting.entry, view.fitting.network
         is_probe = view.fitting.config.method == "probe"
         if is_probe and (theirs := classifier.record()["width"]) != width:

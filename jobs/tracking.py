@@ -96,8 +96,10 @@ class Tracker:
     def _log_fold(self, result: FoldResult, runs: Runs) -> None:
         job, fold = result.job, result.fold
         settings = job.model.model_dump(exclude={"id"}) | {"train": job.train.model_dump()}
+        settings |= {"sweep": result.swept and result.swept.settings, "won": result.stands_for}
         model = runs.open(self._key, "model", job.model.label, self._parent(runs))
-        runs.log(model, params=settings)
+        if not result.stands_for:  # A winner's settings differ from fold to fold.
+            runs.log(model, params=settings)
         run = runs.open(self._key, "fold", job.title, model)
         metrics = result.metrics | {f"val_{k}": v for k, v in result.val_metrics.items()}
         params = settings | {"seed": fold.seed, "fold": fold.index}

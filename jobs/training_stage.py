@@ -14,7 +14,9 @@ from gigamil.jobs.clean import SCRATCH
 from gigamil.jobs.dispatch import Dispatcher
 from gigamil.jobs.feature_stages import SlideResults
 from gigamil.jobs.selection_stages import FoldTiles
+from gigamil.jobs.sweep import Swept
 from gigamil.models.forecasts import Forecast
+from gigamil.models.instance_scorer import InstanceFitting
 from gigamil.models.mil import ModelConfig, Sizes
 from gigamil.models.stored_bank import StoredBank
 from gigamil.models.tasks import Scored, fit_task
@@ -29,9 +31,10 @@ LARGE_BAG_TILES = 1000
 class FoldRun:
     fold: Fold
     job: FoldJob
-    fitting: WeakFitting | None
+    fitting: WeakFitting | InstanceFitting | None
     bank: StoredBank | None
     detections: Mapping[str, Entry]
+    swept: Swept | None
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,12 @@ class FoldResult(FoldRun):
     calibration: dict[str, Any]
     history: list[dict[str, float]]
     best_epoch: int
+    stands_for: str | None = None
+    """For a sweep's winner, the variant that won."""
+
+
+def title_of(model: ModelConfig, fold: Fold) -> str:
+    return f"{model.label}, seed {fold.seed}, fold {fold.index}"
 
 
 def plan_folds(
@@ -86,12 +95,12 @@ def _fold_run(
         bags={role: [each.bag.key for each in examples[role]] for role in ROLES},
         outcomes=[each.outcome for role in ("train", "val") for each in examples[role]],
     )
-    title = f"{model.label}, seed {fold.seed}, fold {fold.index}"
+    title, swept = title_of(model, fold), plan.swept.get(model.label)
     job = FoldJob(entry, title, model, sizes, train, task, (fold.seed, fold.index), examples)
     if not selected:
-        return FoldRun(fold, job, None, None, {})
+        return FoldRun(fold, job, None, None, {}, swept)
     detections = {slide: each for slide, each in view.detections.items() if slide in fold.roles}
-    return FoldRun(fold, job, view.fitting, view.bank, detections)
+    return FoldRun(fold, job, view.fitting, view.bank, detections, swept)
 
 
 def train(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[FoldResult]:

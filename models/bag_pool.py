@@ -1,6 +1,6 @@
 """Training bags as tensors, of which as many as fit stay on the device."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cache
 
 import numpy as np
@@ -62,6 +62,14 @@ def at_most(single: Bags, tiles: int, seed: Sequence[int]) -> Bags:
     rows = rows.to(single.mask_BN.device, non_blocking=True)
     features, mask, microns, scores = (each[:, rows] for each in _tensors(single))
     return Bags(features, mask, microns, scores, (tiles,))
+
+
+def feature_moments(singles: Iterable[Bags]) -> tuple[Tensor, Tensor]:
+    """The mean and the scale that standardise. Each bag counts the same, however large."""
+    moments = [torch.var_mean(each.features_BND[0], 0, correction=0) for each in singles]
+    variances, means = (torch.stack(each).double() for each in zip(*moments, strict=True))
+    spread = (means.var(0, correction=0) + variances.mean(0)).sqrt()
+    return means.mean(0).float(), (1 / spread.clamp(min=0.1 * spread.mean() + 1e-12)).float()
 
 
 def _tensors(bags: Bags) -> list[Tensor]:

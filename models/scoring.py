@@ -11,7 +11,7 @@ from gigamil.data.cache import Cache
 from gigamil.data.errors import SlideError
 from gigamil.data.features import Bag, check_bag_size, write_features
 from gigamil.data.paths import AnyPath, remove_tree
-from gigamil.data.shards import SlideTiles, pieces_not_in
+from gigamil.data.shards import SlideTiles, one_ahead, pieces_not_in
 from gigamil.data.store import Entry, read_arrays, write_arrays
 from gigamil.models import weak
 from gigamil.models.bank import NOBODY
@@ -73,16 +73,15 @@ class NetworkPass:
     def missing_pieces(self) -> dict[int, int]:
         return pieces_not_in(self._part(0).parent, self.tiles.pieces())
 
-    def run_piece(self, piece: int) -> None:
-        if self.entry.exists() or self._part(piece).exists():
-            return
-        indices = self.tiles.pieces()[piece]
-        outputs = self.network(self.tiles.read_piece(piece, indices), self.tiles.decoder)
-        if not np.isfinite(outputs).all():
-            raise SlideError(
-                "the encoder gave NaN or infinite values; try encoder.precision float32"
-            )
-        write_arrays(self._part(piece), {"outputs": outputs})
+    def run_pieces(self, pieces: Sequence[int]) -> None:
+        missing = [p for p in pieces if not (self.entry.exists() or self._part(p).exists())]
+        for piece, tiles in one_ahead(self.tiles.read_piece, missing):
+            outputs = self.network(tiles, self.tiles.decoder)
+            if not np.isfinite(outputs).all():
+                raise SlideError(
+                    "the encoder gave NaN or infinite values; try encoder.precision float32"
+                )
+            write_arrays(self._part(piece), {"outputs": outputs})
 
     def finish(self) -> None:
         self.tiles.finish()
@@ -122,9 +121,14 @@ class ProbeScoring:
     features: FeatureFile
     classifier: Entry
     entry: Entry
+    scorer: int | None = None
+    """Which one, where the classifier is several."""
 
     def __call__(self) -> None:
-        logits = weak.probe_logits(self.features.load().features, self.classifier.arrays())
+        head = self.classifier.arrays()
+        if self.scorer is not None:
+            head = {name: each[self.scorer] for name, each in head.items()}
+        logits = weak.probe_logits(self.features.load().features, head)
         self.entry.commit({"logits": logits})
 
 

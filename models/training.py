@@ -15,7 +15,7 @@ from gigamil.data.bags import StoredBag
 from gigamil.data.errors import InputError
 from gigamil.data.outcomes import Outcome
 from gigamil.data.store import Entry, write_arrays
-from gigamil.models.bag_pool import BagPool, at_most, join, pool_of
+from gigamil.models.bag_pool import BagPool, at_most, feature_moments, join, pool_of
 from gigamil.models.checkpoints import Checkpoints
 from gigamil.models.mil.base import Bags, MILModel, ModelConfig, Sizes, Step
 from gigamil.models.recipe import TrainConfig
@@ -85,7 +85,8 @@ def train_fold(
     progress = checkpoints.restore_model(model)
     history, resumed_after = progress.history, len(progress.history)
     if config.standardise and not resumed_after:
-        _standardise(model, job.examples["train"], read)
+        training = (read(each.bag) for each in job.examples["train"])
+        model.feature_mean, model.feature_scale = feature_moments(training)
     optimizer = config.make_optimizer(model.parameters())
     engine = make_engine(Objective(model, job.task, config.precision), optimizer, config.zero_stage)
     checkpoints.restore_optimizer(optimizer)
@@ -178,12 +179,3 @@ def _targets(task: Task, examples: Sequence[Example], device: torch.device) -> T
 def _sent(values: Sequence[object], device: torch.device) -> Tensor:
     """Made straight on a GPU, a tensor would wait for all the work before it."""
     return torch.tensor(values).to(device, non_blocking=True)
-
-
-def _standardise(model: MILModel, examples: Sequence[Example], read: BagPool) -> None:
-    """Each training slide counts the same, however many tiles it has."""
-    moments = [torch.var_mean(read(each.bag).features_BND[0], 0, correction=0) for each in examples]
-    variances, means = (torch.stack(each).double() for each in zip(*moments, strict=True))
-    spread = (means.var(0, correction=0) + variances.mean(0)).sqrt()
-    model.feature_mean.copy_(means.mean(0))
-    model.feature_scale.copy_(1 / spread.clamp(min=0.1 * spread.mean() + 1e-12))

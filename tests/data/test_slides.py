@@ -220,8 +220,7 @@ def test_webdataset_reads_the_tars_of_a_real_slide(shared, tmp_path):
     path = shared / "slides" / "cmu-1-small-region.svs"
     tiles = SlideTiles(Store(tmp_path), Source(path, (path,)), "cmu", TilingConfig(piece_tiles=20))
     tiles.run_survey()
-    for piece in range(len(tiles.pieces())):
-        tiles.run_piece(piece)
+    tiles.run_pieces(range(len(tiles.pieces())))
     tiles.finish()
     shards = [str(tiles.entry.folder / name) for name in tiles.entry.record()["shards"]]
     samples = list(webdataset.WebDataset(shards, shardshuffle=False).decode("rgb8"))

@@ -11,7 +11,7 @@ from gigamil.data.synthetic import draw_slide, write_svs
 from gigamil.jobs.cli import main
 from gigamil.jobs.config import load_config
 from gigamil.jobs.demo import build_demo
-from gigamil.jobs.plan import make_plan
+from gigamil.jobs.planning import make_plan
 from support.cohorts import feature_cohort, read_table, slide_cohort, write_outline, write_table
 
 
@@ -69,7 +69,7 @@ def test_bad_feature_files_fail_by_name(check, tmp_path):
     ):
         assert line in text
     assert check(config, "cohort.max_failed=0.1")[0] == 2
-    assert "add a weak section" in check(config, "models=[tod_mil]")[1]
+    assert "scored from each fold's training labels" in check(config, "models=[tod_mil]")[1]
 
 
 def test_a_slides_resolution_may_come_from_a_column(check, tmp_path, rng):

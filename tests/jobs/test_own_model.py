@@ -11,7 +11,7 @@ import yaml
 from gigamil.data.errors import InputError
 from gigamil.jobs.carried import carried_text
 from gigamil.jobs.config import load_config
-from gigamil.jobs.plan import make_plan
+from gigamil.jobs.planning import make_plan
 from gigamil.models.mil import config_class
 from gigamil.models.training import train_fold
 from support.cohorts import feature_cohort

@@ -2,43 +2,25 @@
 
 import json
 from collections import defaultdict
-from contextlib import nullcontext
 from pathlib import Path
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import torch
 from rich.console import Console
 from sklearn.metrics import roc_auc_score
 from sksurv.metrics import concordance_index_censored
 
-from gigamil.distributed.cluster import Cluster
-from gigamil.jobs import pipeline, run, training_stage
+from gigamil.jobs import run
 from gigamil.jobs.check import print_plan
 from gigamil.jobs.config import load_config
-from gigamil.jobs.plan import make_plan
-from gigamil.models.training import train_fold
+from gigamil.jobs.planning import make_plan
 from support.cohorts import SMALL_DGR, SMALL_TOD, feature_cohort, read_table, write_table
-from support.folds import PlainEngine
 
 SITES = ("<b>north</b>", "=south", "east", "west")
 
 
 @pytest.fixture
-def config(tmp_path, monkeypatch):
-    def run_here(cluster, works, gpu=False):
-        return ((index, work()) for index, work in enumerate(works))
-
-    def train_here(cluster, jobs, scratch):
-        for job in jobs:
-            train_fold(job, PlainEngine, torch.device("cpu"))
-        yield Mock(epochs={}, finished=set(range(len(jobs))))
-
-    monkeypatch.setattr(Cluster, "run", run_here)
-    monkeypatch.setattr(Cluster, "require", lambda *_: 1)
-    monkeypatch.setattr(training_stage, "train_folds", train_here)
-    monkeypatch.setattr(pipeline, "tracking", lambda *_: nullcontext(Mock()))
+def config(tmp_path, without_ray):
     config = feature_cohort(tmp_path, 48)
     table = Path(config["cohort"]["table"])
     # The first two sites have one class each.

@@ -18,9 +18,9 @@ class References:
     """Until `settle`, the run counts as unfinished, and nothing in the store is removed."""
 
     def __init__(self, root: AnyPath, output: AnyPath) -> None:
-        self._path = root / RUNS / f"{digest(str(output))}.json"
         # Null for a store that is the output: the two may be moved together.
         self._output = None if root == output else str(output)
+        self._path = root / RUNS / f"{digest(self._output)}.json"
         self._earlier = (
             json.loads(self._path.read_bytes())["entries"] if self._path.exists() else []
         )

@@ -16,7 +16,7 @@ from gigamil.jobs.terminal import Meter
 
 RUNS_PER_WORKER = 2
 # In pieces. Handing one out takes 0.1 s, and the bar moves only when one ends.
-LONGEST_RUN, LONGEST_SLOW_RUN = 16, 4
+LONGEST_RUN = 16
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,8 @@ class Dispatcher:
         missing = concurrently(lambda each: each[1].missing_pieces(), passes, self.plan.store.root)
         left, sizes, works = sum(map(len, missing)), [], []
         workers = self.cluster.require(1, self.cluster.gpu_share(gpu)) if left else 1
-        is_slow = stage != "tile" and left and self.cluster.device == "cpu"
-        longest = LONGEST_SLOW_RUN if is_slow else LONGEST_RUN
-        if not isinstance(self.plan.config.cohort.slides, Path):
-            longest = left  # Each node that gets a piece of a remote slide fetches all of it.
+        # Each node that gets a piece of a remote slide fetches all of it.
+        longest = LONGEST_RUN if isinstance(self.plan.config.cohort.slides, Path) else left
         for (slide, job), tiles in zip(passes, missing, strict=True):
             pieces = list(tiles)
             while pieces:

@@ -59,8 +59,7 @@ class Branch:
 def run_pipeline(config: Config, until: str) -> RunResult:
     plans = make_plans(config, until)
     plan, folder, summary = plans[0], config.output / "results", None
-    with ExitStack() as stack:
-        confirm_held = stack.enter_context(holding(config.output))
+    with holding(config.output) as confirm_held, ExitStack() as stack:
         plan.identities.save()
         references = References(plan.store.root, config.output)
         log = stack.enter_context(working_copy(config.output / LOG_NAME))
@@ -86,6 +85,7 @@ def run_pipeline(config: Config, until: str) -> RunResult:
         console.print(f"Results: {folder}")
         if tracker and summary and finished:
             tracker.finish(summary, [folder / name for name in RESULT_NAMES])
+            stack.close()  # Only now has a remote output got its MLflow database.
             finished.note()
     return RunResult(config.output, plan.left_out, meter.seconds, summary)
 

@@ -144,13 +144,14 @@ def _model_summary(folds: list[FoldResult], estimates: Mapping[str, Estimate]) -
 
 
 def public_config(config: Config) -> dict[str, Any]:
-    """As it ran, with each model's own training settings. A tracking URI may hold a password."""
+    """As it ran, with each model's own training settings, and without what may hold a secret."""
     models = [
         model.model_dump(mode="json") | {"train": model.training(each.config.train).model_dump()}
         for each in config.variants
         for model in each.config.chosen_models
     ]
-    return config.model_dump(mode="json", exclude={"tracking", "train"}) | {"models": models}
+    private: Any = {"tracking": True, "train": True, "cluster": {"env"}}
+    return config.model_dump(mode="json", exclude=private) | {"models": models}
 
 
 def versions() -> dict[str, str]:

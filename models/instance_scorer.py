@@ -1,8 +1,8 @@
 """Tile scores from slide labels alone, for a cohort with no labelled patches (our extension).
 
-A tile's logits are linear in its standardised features, and a slide's are their log-mean-exp, so
-a few tiles can decide a slide. Each of three scorers is fitted without a third of the training
-patients and scores that third. No slide of any role is therefore scored by a model that saw it.
+A tile's log-odds for a class against the rest are linear in its standardised features. A slide's
+are their log-mean-exp, so a few tiles can decide it. Each of three scorers is fitted without a
+third of the training patients and scores that third, so no slide is scored by a model that saw it.
 """
 
 import math
@@ -41,25 +41,28 @@ class InstanceFitting:
     device: str
 
     @property
+    def _learnt(self) -> list[int]:
+        return [1] if self.groups == 2 else list(range(self.groups))
+
+    @property
     def is_positive(self) -> tuple[bool, ...]:
-        """With more than two classes none is, and a tile's score is its likeliest class's."""
-        return (False, True) if self.groups == 2 else ()
+        """The stored logits are 0, for a tile that shows no class, and then the learnt ones."""
+        return (False, *(True for _ in self._learnt))
 
     def __call__(self) -> None:
         device, slides = torch.device(self.device), self.slides
         read = pool_of(device)
         read.keep_only({slide.features.key for slide in slides})
         mean, scale = feature_moments(read(slide.features) for slide in slides)
-        learnt = 1 if self.groups == 2 else self.groups
-        weight_SCD = torch.zeros(SCORERS, learnt, len(mean), device=device, requires_grad=True)
-        bias_SC = torch.zeros(SCORERS, learnt, device=device, requires_grad=True)
+        shape = (SCORERS, len(self._learnt))
+        weight_SCD = torch.zeros(*shape, len(mean), device=device, requires_grad=True)
+        bias_SC = torch.zeros(shape, device=device, requires_grad=True)
 
         def head() -> tuple[torch.Tensor, torch.Tensor]:
-            """On the features as they are. Of two classes, the first has the logit 0."""
-            weight, zero = weight_SCD * scale, self.groups - learnt
-            bias = bias_SC - weight @ mean
-            return functional.pad(weight, (0, 0, zero, 0)), functional.pad(bias, (zero, 0))
+            """On the features as they are."""
+            return weight_SCD * scale, bias_SC - (weight_SCD * scale) @ mean
 
+        targets_GC = torch.eye(self.groups, device=device)[:, self._learnt]
         counts, rng = np.bincount([slide.group for slide in slides]), np.random.default_rng(0)
         epochs = max(LEAST_EPOCHS, math.ceil(LEAST_STEPS * BATCH / len(slides)))
         order = np.concatenate([rng.permutation(len(slides)) for _ in range(epochs)])
@@ -73,17 +76,14 @@ class InstanceFitting:
                 features_ND = read(slide.features).features_BND[0]
                 tiles_NSC = (features_ND @ weight.flatten(0, 1).T).view(-1, *bias.shape) + bias
                 bag_SC = tiles_NSC.logsumexp(0) - math.log(len(features_ND))
-                losses_S = -bag_SC.log_softmax(1)[:, slide.group]
+                losses_S = (functional.softplus(bag_SC) - bag_SC * targets_GC[slide.group]).sum(1)
                 balance = len(slides) / self.groups / counts[slide.group] / len(batch)
                 loss = loss + balance * (losses_S.sum() - losses_S[slide.part])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             schedule.step()
-        if self.groups > 2:
-            # Odds against the average tile's, or plain tissue would lead as one class's surest.
-            bias_SC.detach().zero_()
-        weights, biases = (each.detach().cpu().numpy() for each in head())
+        weights, biases = (np.insert(each.detach().cpu().numpy(), 0, 0, axis=1) for each in head())
         arrays = {"head.weight": weights, "head.bias": biases}
         self.entry.commit(arrays, method="instances", width=len(mean))
 

@@ -1,6 +1,7 @@
 """The units of work between tiles and training bags. Each stores one result, and may be rerun."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -24,6 +25,9 @@ from gigamil.models.sp_lnpl import (
     select_by_bank,
     select_key_instances,
 )
+
+# A core takes minutes over a whole piece with a large network, while the others would stand idle.
+PART_TILES = {"cpu": 32, "cuda": 1 << 16}
 
 
 @dataclass(frozen=True)
@@ -60,44 +64,69 @@ def _runner(network: Network) -> TileRunner:
 
 @dataclass(frozen=True)
 class NetworkPass:
-    """A network over one slide's tiles, piece by piece, giving its features or its logits."""
+    """A network over one slide's tiles, part by part, giving its features or its logits."""
 
     tiles: SlideTiles
     network: Network
     entry: Entry
     file_name: str = ""
 
-    def _part(self, piece: int) -> AnyPath:
-        return self.entry.folder / f"parts-{self.tiles.config.piece_tiles}" / f"{piece:05}"
+    def _slices(self) -> list[tuple[int, slice, np.ndarray]]:
+        """The piece, the place in it and the tiles of each part."""
+        size = PART_TILES[self.network.hardware.device]
+        return [
+            (piece, slice(start, start + size), indices[start : start + size])
+            for piece, indices in enumerate(self.tiles.pieces())
+            for start in range(0, len(indices), size)
+        ]
+
+    def _part(self, part: int) -> AnyPath:
+        layout = f"parts-{self.tiles.config.piece_tiles}-{self.network.hardware.device}"
+        return self.entry.folder / layout / f"{part:05}"
 
     def missing_pieces(self) -> dict[int, int]:
-        return pieces_not_in(self._part(0).parent, self.tiles.pieces())
+        return pieces_not_in(self._part(0).parent, [indices for *_, indices in self._slices()])
 
     def run_pieces(self, pieces: Sequence[int]) -> None:
+        slices, whole = self._slices(), lru_cache(maxsize=1)(self.tiles.read_piece)
+
+        def read(part: int) -> list[bytes]:
+            piece, place, indices = slices[part]
+            # The worker with a piece's first part stores its tar; no other waits for that.
+            is_whole = place.start == 0 or self.tiles.has_piece(piece)
+            return whole(piece)[place] if is_whole else self.tiles.cut(indices)
+
         missing = [p for p in pieces if not (self.entry.exists() or self._part(p).exists())]
-        for piece, tiles in one_ahead(self.tiles.read_piece, missing):
+        for part, tiles in one_ahead(read, missing):
             outputs = self.network(tiles, self.tiles.decoder)
             if not np.isfinite(outputs).all():
                 raise SlideError(
                     "the encoder gave NaN or infinite values; try encoder.precision float32"
                 )
-            write_arrays(self._part(piece), {"outputs": outputs})
+            with self._unless_finished():
+                write_arrays(self._part(part), {"outputs": outputs})
 
     def finish(self) -> None:
         self.tiles.finish()
-        try:
+        with self._unless_finished():
             if not self.entry.exists():
                 self._join()
-        except FileNotFoundError:
-            if not self.entry.exists():  # Or else another run finished first, and tidied up.
+            remove_tree(self._part(0).parent)
+
+    @contextmanager
+    def _unless_finished(self) -> Iterator[None]:
+        """Another worker, or a run that shares the store, may finish first and tidy up."""
+        try:
+            yield
+        except OSError:
+            if not self.entry.exists():
                 raise
-        remove_tree(self._part(0).parent)
 
     def _join(self) -> None:
         coords, grid = self.tiles.coords(), self.tiles.grid()
         pieces = (
-            (indices, read_arrays(self._part(piece))["outputs"])
-            for piece, indices in enumerate(self.tiles.pieces())
+            (indices, read_arrays(self._part(part))["outputs"])
+            for part, (*_, indices) in enumerate(self._slices())
         )
         if self.network.classifier:
             order, logits = map(np.concatenate, zip(*pieces, strict=True))

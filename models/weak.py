@@ -16,12 +16,7 @@ PROBE_C = 0.1
 
 
 def log_odds(logits: np.ndarray, is_positive: np.ndarray) -> np.ndarray:
-    """Of the positive classes together. Probabilities would saturate and tie.
-
-    Where no class is positive, it is of each tile's likeliest class.
-    """
-    if not is_positive.any():
-        logits, is_positive = np.sort(logits), np.arange(logits.shape[1]) == logits.shape[1] - 1
+    """Of the positive classes together. Probabilities would saturate and tie."""
     positive, negative = (
         np.logaddexp.reduce(logits[:, classes], axis=1) for classes in (is_positive, ~is_positive)
     )

@@ -125,3 +125,19 @@ def test_nodes_on_an_object_store_match_one_machine(bucket, undisturbed, tmp_pat
     assert any(name.startswith("models/tod_mil/banks/") for name in names)
     assert not any(SECRET.encode() in (out / name).read_bytes() for name in names)
     assert main(["clean", str(out)]) == 0 and "Every result is in use" in capsys.readouterr().out
+
+
+def test_two_runs_on_feature_files_share_a_store_at_once(bucket, tmp_path):
+    config, home = feature_cohort(tmp_path), bucket / "from features"
+    upload(tmp_path, home, "cohort.csv", "features")
+    write_bytes(home / "features" / "s05.h5", b"cut short")
+    config |= {"store": f"{home}/store", "select": {"top_k": 3, "super_patch": 2}}
+    config["cohort"] = {"table": f"{home}/cohort.csv", "features": f"{home}/features"}
+    with (
+        driver(tmp_path, config, f"output={home}/a", "--until", "select") as first,
+        driver(tmp_path, config, f"output={home}/b", "--until", "select") as second,
+    ):
+        for started in (first, second):
+            assert "s05: its feature file cannot be read" in ends_with(3, started)
+    selections = [name for name in file_sizes(home / "store" / "selections") if "result" in name]
+    assert len(selections) == 2 * 23

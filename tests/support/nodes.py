@@ -3,6 +3,7 @@
 import os
 import sys
 import tempfile
+import uuid
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -84,9 +85,9 @@ def nodes(count, traps=True):
 
 @contextmanager
 def driver(folder, config, *words, environment=None, before=()):
-    (folder / "run.yaml").write_text(yaml.safe_dump(config))
-    command = [*before, GIGAMIL, "run", folder / "run.yaml", *words]
-    log = Path(tempfile.mkstemp(".log", dir=folder)[1])
+    log = folder / f"{uuid.uuid4().hex}.log"
+    log.with_suffix(".yaml").write_text(yaml.safe_dump(config))
+    command = [*before, GIGAMIL, "run", log.with_suffix(".yaml"), *words]
     with process(command, log, env=os.environ | (environment or {})) as started:
         started.log = log
         yield started

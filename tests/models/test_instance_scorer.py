@@ -16,7 +16,7 @@ def slide(folder, rng, group, part):
     path = folder / f"{rng.integers(2**60)}.h5"
     with h5py.File(path, "w") as file:
         file["features"] = features
-    return Labelled(FeatureFile(path.stem, path), group, part)
+    return Labelled(FeatureFile(str(path), path), group, part)
 
 
 def fitted(folder, slides, groups):

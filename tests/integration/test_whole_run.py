@@ -191,9 +191,16 @@ def test_only_what_changed_is_done_again(first, ray_started, monkeypatch):
     uri = f"sqlite:///{first.folder}/out/mlflow.db"
     assert set(run(first.config, [*survival, "models.1.train.epochs=2"]).seconds) == {"train"}
     before = len(mlflow_runs(uri, "out")[1])
+    # As if it were alone on this machine, where it would have to start a Ray of its own.
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
     monkeypatch.delattr("gigamil.distributed.cluster.Cluster.start")
-    assert run(first.config, [*survival, "models.1.train.epochs=2"]).seconds == {}
-    assert len(mlflow_runs(uri, "out")[1]) == before
+    predictions = first.folder / "out" / "results" / "predictions.csv"
+    written = predictions.read_text()
+    for lost in (None, predictions):
+        if lost:
+            lost.unlink()
+        assert run(first.config, [*survival, "models.1.train.epochs=2"]).seconds == {}
+        assert len(mlflow_runs(uri, "out")[1]) == before and predictions.read_text() == written
 
 
 def test_worker_count_and_keeping_tars_change_no_result(first, tmp_path):

@@ -137,7 +137,7 @@ def test_mistakes_are_named(load, tmp_path, model, parts, message):
 
 def test_baselines_run_only_when_named_and_say_what_they_do_without_places(tmp_path):
     tree = feature_cohort(tmp_path) | {"models": None}
-    assert [model.name for model in make_plan(load_config(tree)).models] == ["dgr_mil"]
+    assert [model.name for model in make_plan(load_config(tree)).models] == ["tod_mil", "dgr_mil"]
     for overrides, said in (([], True), (["tiling.slide_mpp=0.5"], False)):
         plan = make_plan(load_config(tree, ["models=[abmil, patch_gcn]", *overrides]))
         assert any("patch_gcn links their tiles by" in note for note in plan.cohort.notes) == said

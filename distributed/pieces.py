@@ -25,14 +25,16 @@ def _on_a_pool(cluster: Cluster, gpu: bool, works: Sequence[Work]) -> Outcomes:
 
     rows = [{"index": index, "work": pickle.dumps(work)} for index, work in enumerate(works)]
     pool = ray.data.ActorPoolStrategy(
-        min_size=workers if cluster.is_private else 1,
-        initial_size=workers,
+        min_size=workers,
         max_size=workers if cluster.is_private else len(works),
         max_tasks_in_flight_per_actor=1,
     )
     pieces = ray.data.from_items(rows, override_num_blocks=len(rows))
-    # The default is out of reach for actors that take one piece at a time.
-    pieces.context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.9
+    # Actors that take one piece at a time would never reach the default for growing, and would
+    # be stopped, with their loaded weights, for a moment's idleness.
+    scaling = pieces.context.autoscaling_config
+    scaling.actor_pool_util_upscaling_threshold = 0.9
+    scaling.actor_pool_util_downscaling_threshold = 0.01
     results = pieces.map(
         PieceWorker,
         fn_constructor_args=[cluster.needs],

@@ -64,6 +64,17 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--until", choices=STAGES[:-1], default=STAGES[-1], help="the last stage")
     running.set_defaults(command=_run)
 
+    init = commands.add_parser("init", help="write a starting config for your files")
+    init.add_argument("folder", type=Path, metavar="FOLDER", help="of slides or feature files")
+    init.add_argument("table", type=Path, metavar="TABLE", help="with a row per slide")
+    init.add_argument("--out", type=Path, default=Path("config.yaml"), metavar="CONFIG")
+    init.set_defaults(command=_init)
+
+    compare = commands.add_parser("compare", help="set finished runs side by side")
+    compare.add_argument("runs", nargs="+", metavar="RUN", help="a run's output folder or URL")
+    compare.add_argument("--out", metavar="CSV", help="also write the paired tests here")
+    compare.set_defaults(command=_compare)
+
     submit = commands.add_parser("submit", parents=[configured], help="run it as a Ray job")
     submit.add_argument("--address", required=True, metavar="URL", help="of Ray's job server")
     submit.set_defaults(command=_submit)
@@ -107,6 +118,20 @@ def _demo(args: argparse.Namespace) -> int:
     config = build_demo(args.folder)
     print(f"Running {config}", flush=True)
     return SLIDES_LEFT_OUT if run(config).left_out else OK
+
+
+def _init(args: argparse.Namespace) -> int:
+    from gigamil.jobs.starter import write_starter
+
+    write_starter(args.folder, args.table, args.out)
+    return OK
+
+
+def _compare(args: argparse.Namespace) -> int:
+    from gigamil.jobs.compare import compare_runs
+
+    compare_runs(args.runs, args.out)
+    return OK
 
 
 def _submit(args: argparse.Namespace) -> int:

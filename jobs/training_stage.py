@@ -69,19 +69,20 @@ def _fold_run(
     plan, config, cases = dispatcher.plan, dispatcher.plan.config, dispatcher.plan.cases
     fold, selected = view.fold.without(plan.failed), model.bag == "selected"
     task = fit_task(config.task, plan.cohort.classes, [cases[s] for s in fold.slides("train")])
-    train = model.training(config.train)
     top_k = config.select.top_k if selected else 0
     sizes = Sizes(plan.descriptions[next(iter(cases))]["width"], task.outputs, task.groups, top_k)
 
     def example(slide: str) -> Example:
-        tiles, outcome = results.tile_counts[slide], cases[slide].outcome
+        tiles, case = results.tile_counts[slide], cases[slide]
         if selected:
-            return Example(view.selections[slide], min(tiles, top_k), outcome)
-        return Example(results.features[slide], tiles, outcome)
+            return Example(view.selections[slide], min(tiles, top_k), case.outcome, case.site)
+        return Example(results.features[slide], tiles, case.outcome, case.site)
 
     examples = {role: [example(slide) for slide in fold.slides(role)] for role in ROLES}
+    tiles = [each.tiles for each in examples["train"]]
+    train = model.training(config.train).suited_to(tiles, config.cv.hold_out == "site")
     if train.precision == "auto":
-        hardware, tiles = dispatcher.cluster.hardware, [each.tiles for each in examples["train"]]
+        hardware = dispatcher.cluster.hardware
         pays = hardware.device == "cuda" or statistics.median(tiles) >= LARGE_BAG_TILES
         narrow = pays and hardware.precision == "bfloat16"
         train = train.model_copy(update={"precision": "bfloat16" if narrow else "float32"})
@@ -94,6 +95,7 @@ def _fold_run(
         seed=[fold.seed, fold.index],
         bags={role: [each.bag.key for each in examples[role]] for role in ROLES},
         outcomes=[each.outcome for role in ("train", "val") for each in examples[role]],
+        sites=[each.site for each in examples["train"] if train.site_shift],
     )
     title, swept = title_of(model, fold), plan.swept.get(model.label)
     job = FoldJob(entry, title, model, sizes, train, task, (fold.seed, fold.index), examples)

@@ -1,32 +1,83 @@
-"""The `train` section: optimizers and the schedule of their rate."""
+"""The `train` section: its defaults, optimizers and the schedule of their rate."""
 
 import math
-from collections.abc import Iterable
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
+from typing import Annotated, Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, ValidationError, WrapValidator
 
 from gigamil.data.settings import Settings
 from gigamil.models.optimizers import Ranger
 
+PLAIN_TRAINING = {
+    **{"epochs": 200, "min_epochs": 1, "patience": None, "batch": 1, "learning_rate": 1e-4},
+    **{"warmup": 0, "weight_decay": 0, "standardise": False, "neutral_start": False},
+    **{"average_epochs": 0, "site_shift": 0},
+}
+"""Under `preset: paper`, for whatever the model's paper does not set."""
+
+# An automatic batch leaves an epoch this many steps, and stays within this many tiles.
+BATCH_RANGE, EPOCH_STEPS, BATCH_TILES = (2, 8), 32, 20_000
+# Automatic patience lasts this many bags, within this range of epochs.
+PATIENCE_BAGS, PATIENCE_RANGE = 1500, (3, 20)
+SITE_SHIFT = 3.0
+
+
+def _or_auto(expected: str) -> WrapValidator:
+    def validate(given: Any, handle: Callable[[Any], Any]) -> Any:
+        try:
+            return handle(given)
+        except ValidationError:
+            raise ValueError(f"should be auto or {expected}, not '{given}'") from None
+
+    return WrapValidator(validate)
+
+
+Count = Annotated[
+    Annotated[int, Field(ge=1)] | Literal["auto"], _or_auto("a whole number from 1 up")
+]
+Amount = Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], _or_auto("a number from 0 up")]
+
 
 class TrainConfig(Settings):
-    """A setting that is left out takes the value from the model's paper, if that gives one."""
-
-    epochs: int = Field(200, ge=1)
-    patience: int | None = Field(None, ge=1)
-    batch: int = Field(1, ge=1)
+    preset: Literal["gigamil", "paper"] = "gigamil"
+    epochs: int = Field(100, ge=1)
+    min_epochs: Count = "auto"
+    patience: Count | None = "auto"
+    batch: Count = "auto"
     optimizer: Literal["ranger", "sgd", "adamw"] = "adamw"
-    learning_rate: float = Field(1e-4, gt=0)
+    learning_rate: float = Field(3e-4, gt=0)
     final_learning_rate: float | None = Field(None, ge=0)
-    warmup: float = Field(0, ge=0, lt=1)
-    weight_decay: float = Field(0, ge=0)
-    standardise: bool = False
+    warmup: float = Field(0.01, ge=0, lt=1)
+    weight_decay: float = Field(0.01, ge=0)
+    standardise: bool = True
+    neutral_start: bool = True
+    average_epochs: float = Field(1, ge=0)
+    site_shift: Amount = "auto"
     max_tiles: int = Field(100_000, ge=1)
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     workers_per_fold: int = Field(1, ge=1)
     zero_stage: int = Field(0, ge=0, le=2)
+
+    def suited_to(self, tiles: Sequence[int], holds_out_sites: bool = False) -> Self:
+        """With a number for each `auto` but the precision. `tiles`: of each training bag."""
+        fitting = BATCH_TILES // min(max(tiles), self.max_tiles)
+        batch = min(_within(BATCH_RANGE, len(tiles) // EPOCH_STEPS), fitting)
+        patience = _within(PATIENCE_RANGE, math.ceil(PATIENCE_BAGS / len(tiles)))
+        automatic = {
+            "batch": max(batch, self.workers_per_fold),
+            "patience": patience,
+            "min_epochs": min(patience, math.ceil(self.epochs / 2)),
+            "site_shift": SITE_SHIFT * holds_out_sites,
+        }
+        chosen = {name: value for name, value in automatic.items() if getattr(self, name) == "auto"}
+        return self.model_copy(update=chosen)
+
+    @property
+    def skipped_epochs(self) -> int:
+        """None of them may be chosen as the best."""
+        return max(self.warmup_epochs, min(int(self.min_epochs), self.epochs) - 1)
 
     @property
     def warmup_epochs(self) -> int:
@@ -48,3 +99,7 @@ class TrainConfig(Settings):
         if self.optimizer == "sgd":
             return torch.optim.SGD(parameters, rate, momentum=0.9, weight_decay=decay, fused=True)
         return torch.optim.AdamW(parameters, rate, weight_decay=decay, fused=True)
+
+
+def _within(ends: tuple[int, int], value: int) -> int:
+    return min(max(value, ends[0]), ends[1])

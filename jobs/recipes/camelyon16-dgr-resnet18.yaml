@@ -11,16 +11,6 @@ models:
     global_vectors: 5
     alignment_weight: 0.1
     diversity_weight: 0.1
-    train:
-      optimizer: sgd
-      learning_rate: 5e-4
-      final_learning_rate: 1e-5
-      warmup: 0.05
-      weight_decay: 1e-4
-      batch: 1
-      epochs: 200
-      patience: null
-      standardise: false
   - abmil
   - dsmil
   - clam_sb
@@ -29,4 +19,5 @@ models:
   - {name: dtfd_mil, id: dtfd_maxs, distil: maxs}
   - {name: dtfd_mil, id: dtfd_maxmins, distil: maxmins}
   - {name: dtfd_mil, id: dtfd_afs, distil: afs}
+train: {preset: paper}
 cv: {folds: 4, seeds: [0]}

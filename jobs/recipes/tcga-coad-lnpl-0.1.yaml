@@ -16,17 +16,8 @@ models:
   - name: tod_mil
     layers: 4
     ida_weight: 0.001
-    train:
-      optimizer: ranger
-      learning_rate: 2e-4
-      final_learning_rate: null
-      warmup: 0
-      weight_decay: 1e-5
-      batch: 2
-      epochs: 200
-      patience: 10
-      standardise: false
   - abmil
   - dsmil
   - patch_gcn
+train: {preset: paper}
 cv: {folds: 4, seeds: [0]}

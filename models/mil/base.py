@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from gigamil.data.features import Bag
 from gigamil.data.settings import Settings
-from gigamil.models.recipe import TrainConfig
+from gigamil.models.recipe import PLAIN_TRAINING, TrainConfig
 
 
 class Bags(NamedTuple):
@@ -87,7 +87,7 @@ class Sizes:
 
 class ModelConfig(Settings):
     recipe: ClassVar[dict[str, Any]] = {}
-    """The training settings of the model's paper."""
+    """The training settings of the model's paper, for `train.preset: paper`."""
     without_places: ClassVar[str] = ""
     """What a model that relies on the tiles' places does with bags that have none."""
 
@@ -101,9 +101,10 @@ class ModelConfig(Settings):
         return self.id or self.name.rpartition(":")[2]
 
     def training(self, shared: TrainConfig) -> TrainConfig:
-        """The paper's settings, under the run's, under this model's own."""
-        chosen = (each.model_dump(exclude_unset=True) for each in (shared, self.train))
-        return TrainConfig(**self.recipe | next(chosen) | next(chosen))
+        """The preset's settings, under the run's, under this model's own."""
+        chosen = shared.model_dump(exclude_unset=True) | self.train.model_dump(exclude_unset=True)
+        preset = PLAIN_TRAINING | self.recipe if chosen.get("preset") == "paper" else {}
+        return TrainConfig.model_validate(preset | chosen)
 
     def build(self, sizes: Sizes) -> "MILModel":
         raise NotImplementedError
@@ -134,6 +135,14 @@ class MILModel(nn.Module):
     def standardised(self, features: Tensor) -> Tensor:
         """Unchanged, unless training set the mean and the scale."""
         return (features - self.feature_mean).mul_(self.feature_scale)
+
+    @torch.no_grad()
+    def start_from(self, logits_C: Tensor) -> None:
+        """Makes every bag give these logits, if the model ends in a linear `classifier`."""
+        last = getattr(self, "classifier", None)
+        if isinstance(last, nn.Linear) and getattr(last.bias, "shape", None) == logits_C.shape:
+            last.weight.zero_()
+            last.bias.copy_(logits_C)
 
     def inputs(self, bags: Bags) -> Tensor:
         """The standardised features, zero at padding."""

@@ -81,6 +81,28 @@ def _mlp(width: int, hidden: int) -> nn.Sequential:
     )
 
 
+class Packing:
+    """Between padded bags and their T real tiles, so that no linear layer works on padding."""
+
+    def __init__(self, bags: Bags) -> None:
+        self.mask_BN, self._shape = bags.mask_if_padded(), bags.mask_BN.shape
+        if self.mask_BN is not None:
+            real_BN = torch.arange(self._shape[1]) < torch.tensor(bags.tile_counts())[:, None]
+            rows_T = real_BN.flatten().nonzero()[:, 0]
+            self._rows_T = rows_T.to(self.mask_BN.device, non_blocking=True)
+
+    def pack(self, x_BNW: Tensor) -> Tensor:
+        rows = x_BNW.flatten(0, 1)
+        return rows if self.mask_BN is None else rows.index_select(0, self._rows_T)
+
+    def unpack(self, x_TW: Tensor) -> Tensor:
+        """Zero at padding."""
+        if self.mask_BN is not None:
+            blank = x_TW.new_zeros(self._shape.numel(), x_TW.shape[1])
+            x_TW = blank.index_copy_(0, self._rows_T, x_TW)
+        return x_TW.unflatten(0, self._shape)
+
+
 class CTransLayer(nn.Module):
     def __init__(self, config: TODMILConfig) -> None:
         super().__init__()
@@ -92,12 +114,13 @@ class CTransLayer(nn.Module):
         self.out = nn.Linear(width, width)
         self.mlp = _mlp(width, config.mlp_width)
 
-    def forward(self, x_BNW: Tensor, mask_BN: Tensor | None) -> Tensor:
-        edged = functional.pad(zero_padding(x_BNW, mask_BN), (0, 0, 1, 1))
-        x_BNW = x_BNW + self.conv(torch.cat([edged[:, :-2], edged[:, 1:-1], edged[:, 2:]], dim=-1))
-        q, k, v = self.qkv(self.norm(x_BNW)).chunk(3, dim=-1)
-        x_BNW = x_BNW + self.out(attend(q, k, v, self.heads, mask_BN))
-        return x_BNW + self.mlp(x_BNW)
+    def forward(self, x_TW: Tensor, packing: Packing) -> Tensor:
+        edged = functional.pad(packing.unpack(x_TW), (0, 0, 1, 1))
+        before, after = packing.pack(edged[:, :-2]), packing.pack(edged[:, 2:])
+        x_TW = x_TW + self.conv(torch.cat([before, x_TW, after], dim=-1))
+        q, k, v = packing.unpack(self.qkv(self.norm(x_TW))).chunk(3, dim=-1)
+        x_TW = x_TW + self.out(packing.pack(attend(q, k, v, self.heads, packing.mask_BN)))
+        return x_TW + self.mlp(x_TW)
 
 
 class OrderAwareMLP(nn.Module):
@@ -141,8 +164,11 @@ class TODMIL(MILModel):
         order_BN = _shuffled_order(bags) if self.config.shuffle and self.training else None
         if order_BN is not None:
             x_BNW = x_BNW.take_along_dim(order_BN[..., None], dim=1)
+        packing = Packing(bags)
+        x_TW = packing.pack(x_BNW)
         for layer in self.layers:
-            x_BNW = layer(x_BNW, mask_BN)
+            x_TW = layer(x_TW, packing)
+        x_BNW = packing.unpack(x_TW)
         if self.order is not None:
             x_BNW = self.order(x_BNW, mask_BN)
         if order_BN is not None:  # Attention is reported in the bag's own order.

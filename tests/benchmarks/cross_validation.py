@@ -55,7 +55,7 @@ def run_ours(folder, given):
         "tiling": {"slide_mpp": baseline_pipeline.MPP},
         "models": given.models,
         "cv": {"folds": given.folds, "seeds": list(range(given.seeds))},
-        "train": {"epochs": given.epochs, "patience": None},
+        "train": {"preset": "paper", "epochs": given.epochs, "patience": None},
     }
     (folder / "run.yaml").write_text(json.dumps(config))
     measured = measure(GIGAMIL, "run", folder / "run.yaml")

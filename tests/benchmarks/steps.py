@@ -77,7 +77,7 @@ def ours(name, tiles, precision, device, seconds):
                 raise TimeIsUpError
 
     model = MODEL_CONFIGS[name]()
-    train = model.training(TrainConfig(epochs=1, precision=precision))
+    train = model.training(TrainConfig(preset="paper", epochs=1, precision=precision))
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TimeIsUpError):
         stored = Selection(Entry(Path(folder) / "bag"))
         stored.save(one_bag(tiles), np.arange(tiles))

@@ -18,7 +18,6 @@ from gigamil.jobs import cli
 from gigamil.jobs.config import load_config
 from gigamil.jobs.recipes import prepare
 from gigamil.models import encoder_files
-from gigamil.models.recipe import TrainConfig
 from support.cohorts import write_table
 
 RECIPES = sorted(path.stem for path in Path(prepare.__file__).parent.glob("*.yaml"))
@@ -113,8 +112,10 @@ def test_each_passes_check(folders, no_hub, capsys, recipe):
     status, said = cli.main(["check", str(path)]), "".join(capsys.readouterr())
     assert status == 0, said
     assert all(line in said for line in STAND_INS[dataset][1:]), said
-    model = load_config(path).models[0]
-    assert model.training(TrainConfig()) == TrainConfig(**model.recipe)
+    config = load_config(path)
+    for model in config.models:
+        train = model.training(config.train).model_dump()
+        assert train.items() >= (model.recipe | {"standardise": False, "average_epochs": 0}).items()
 
 
 def test_the_patch_budgets_are_even_and_nested(folders):

@@ -32,7 +32,7 @@ def test_every_model_learns_every_task(tmp_path, model, kind):
     ("model", "term"), [(TOD, "ida_weight"), (DGR, "alignment_weight"), (DGR, "diversity_weight")]
 )
 def test_each_loss_term_changes_the_shared_weights(tmp_path, model, term):
-    plain = {"epochs": 1, "optimizer": "sgd", "learning_rate": 0.05}
+    plain = {"preset": "paper", "epochs": 1, "optimizer": "sgd", "learning_rate": 0.05}
     jobs = [
         fold_job(tmp_path / str(index), config, **plain)
         for index, config in enumerate([model, model, model.model_copy(update={term: 0})])
@@ -44,7 +44,9 @@ def test_each_loss_term_changes_the_shared_weights(tmp_path, model, term):
 
 
 def test_the_best_epoch_is_kept_and_is_never_in_the_warm_up(tmp_path):
-    job = fold_job(tmp_path, DGR, epochs=20, warmup=0.25, patience=2, learning_rate=0.002)
+    job = fold_job(
+        tmp_path, DGR, preset="paper", epochs=20, warmup=0.25, patience=2, learning_rate=0.002
+    )
     flipped = [
         dataclasses.replace(each, outcome=Outcome("ba"["ab".index(each.outcome.label)]))
         for each in job.examples["val"]
@@ -77,10 +79,11 @@ def test_divergence_is_an_error_and_stores_nothing(tmp_path):
 
 
 def test_the_papers_schedule_and_the_order_of_settings():
-    recipe = DGRMILConfig().training(TrainConfig())
+    recipe = DGRMILConfig().training(TrainConfig(preset="paper"))
     rates = [recipe.rate_at(epoch) for epoch in (0, 5, 10, 105, 200)]
     assert rates == pytest.approx([0, 2.5e-4, 5e-4, 2.55e-4, 1e-5])
-    own = TODMILConfig(train={"epochs": 3}).training(TrainConfig(epochs=9, patience=None))
+    shared = TrainConfig(preset="paper", epochs=9, patience=None)
+    own = TODMILConfig(train={"epochs": 3}).training(shared)
     assert (own.epochs, own.patience, own.batch) == (3, None, 2)
 
 

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 
 from gigamil.data.annotations import Shape
 from gigamil.data.grid import PLAUSIBLE_MPP
+from gigamil.data.paths import AnyPath
 from gigamil.data.settings import Location, Names, Settings
 from gigamil.data.tables import fold
 
@@ -19,6 +20,7 @@ MIN_COVER = 0.5
 class WeakConfig(Settings):
     patches: Location | None = None
     annotations: Location | None = None
+    test_annotations: Location | None = None
     positive: Names = Field(min_length=1)
     method: Literal["finetune", "probe"] = "finetune"
     mpp: float | None = Field(None, ge=PLAUSIBLE_MPP[0], le=PLAUSIBLE_MPP[1])
@@ -36,7 +38,13 @@ class WeakConfig(Settings):
             raise ValueError("give one of 'patches' and 'annotations'")
         if self.patches and self.mpp is None:
             raise ValueError("give 'mpp', the µm/px of the labelled patches")
+        if self.test_annotations and self.annotations:
+            raise ValueError("'annotations' already measure the selection; drop 'test_annotations'")
         return self
+
+    @property
+    def outlines(self) -> AnyPath | None:
+        return self.annotations or self.test_annotations
 
 
 def label_tiles(

@@ -40,7 +40,7 @@ def print_plan(console: Console, plan: Plan, others: Sequence[Plan] = ()) -> Non
             else f"the annotations of {len(weak.annotations):,} slides"
         )
         console.print(f"Weak classifier: {weak.config.method} on {source}")
-        if weak.annotations:
+        if weak.config.annotations:
             negative = sum(weak.slides_for(plan.folds[0]).values())
             console.print(
                 f"  {negative:,} training slides of the first fold are negative throughout"

@@ -133,7 +133,7 @@ def _detect(dispatcher: Dispatcher, results: SlideResults, views: list[FoldTiles
     for view in views:
         assert view.fitting
         # Test slides get their tiles' labels by the rule that training slides do.
-        known = weak.slides_for(replace(view.fold, roles=dict.fromkeys(view.fold.roles, "train")))
+        known = weak.known(view.fold.roles)
         for slide in filter(known.__contains__, view.fold.without(plan.failed).slides("test")):
             negative = known[slide]
             features, path = results.features[slide], weak.annotations.get(slide)

@@ -1,6 +1,6 @@
 """Which labelled patches and annotations each fold's weak classifier may see."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from gigamil.data.annotations import read_annotations
@@ -35,7 +35,7 @@ class WeakPlan:
 
     @property
     def depends_on_fold(self) -> bool:
-        return bool(self.annotations) or any(patch.patients for patch in self.patches)
+        return bool(self.config.annotations) or any(patch.patients for patch in self.patches)
 
     def patches_for(self, fold: Fold) -> list[Patch]:
         allowed = {self.cohort.cases[slide].patient_id for slide in fold.slides("train")}
@@ -43,14 +43,17 @@ class WeakPlan:
 
     def slides_for(self, fold: Fold) -> dict[str, bool]:
         """The training slides that label tiles, and whether each is negative throughout."""
-        training = fold.slides("train") if self.config.annotations else []
-        outlined = {slide for slide in training if self.names.get(slide, set()) & self.positive}
-        labels = {slide: class_key(self.cohort.cases[slide].outcome.stratum) for slide in training}
-        negative = {slide for slide in training if labels[slide] in self.negative_labels}
+        return self.known(fold.slides("train")) if self.config.annotations else {}
+
+    def known(self, slides: Collection[str]) -> dict[str, bool]:
+        """The same among any slides."""
+        outlined = {slide for slide in slides if self.names.get(slide, set()) & self.positive}
+        labels = {slide: class_key(self.cohort.cases[slide].outcome.stratum) for slide in slides}
+        negative = {slide for slide in slides if labels[slide] in self.negative_labels}
         if self.config.negative_slides is None and negative & outlined:
             negative = set()  # As with two subtypes of tumour: neither class is free of it.
         negative -= outlined
-        return {s: s in negative for s in training if s in negative or s in self.annotations}
+        return {s: s in negative for s in slides if s in negative or s in self.annotations}
 
     def check(self, folds: Iterable[Fold]) -> None:
         problems = Problems()
@@ -79,7 +82,7 @@ def plan_weak(
     plan = WeakPlan(config, cohort)
     if config.patches:
         plan.patches = find_patches(config, cohort.cases.values())
-    else:
+    if config.outlines:
         plan.negative_labels = _negative_labels(config, task, cohort.classes)
         _read_annotations(plan)
     files = [*(patch.path for patch in plan.patches), *plan.annotations.values()]
@@ -102,23 +105,26 @@ def _negative_labels(config: WeakConfig, task: TaskConfig, classes: tuple[str, .
 
 
 def _read_annotations(plan: WeakPlan) -> None:
-    folder, problems = plan.config.annotations, Problems()
+    folder, problems = plan.config.outlines, Problems()
+    setting = "weak.annotations" if plan.config.annotations else "weak.test_annotations"
     assert folder
-    files = index_files(folder, ANNOTATION_SUFFIXES, "weak.annotations")
+    files = index_files(folder, ANNOTATION_SUFFIXES, setting)
     for slide, case in plan.cohort.cases.items():
         found = (case.source and files.find(case.source.path.name)) or files.find(slide)
         if len(found) > 1:
-            problems.append(f"weak.annotations: {some_of(found)} all fit '{slide}'; keep one")
+            problems.append(f"{setting}: {some_of(found)} all fit '{slide}'; keep one")
         elif found:
             with problems.gathering():
                 plan.names[slide] = {shape.name for shape in read_annotations(found[0])}
                 plan.annotations[slide] = found[0]
     problems.raise_any()
     if not plan.annotations:
-        raise InputError(f"weak.annotations: no file in {folder} is named after a slide")
+        raise InputError(f"{setting}: no file in {folder} is named after a slide")
     names = sorted(set().union(*plan.names.values()))
+    # Of the patches' positive classes, one outlined is enough to measure with.
+    suffices = plan.config.patches and plan.positive.intersection(names)
     for name in plan.config.positive:
-        if folded(name) not in names:
+        if folded(name) not in names and not suffices:
             problems.append(
                 f"weak.positive: nothing in {folder} is outlined as '{name}'"
                 f"{did_you_mean(name, names)}; there are {some_of(names, 12)}"

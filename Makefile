@@ -5,7 +5,7 @@ INSTALLED := .venv/installed
 LINKED := .venv/linked
 SERVERS := .venv/servers
 
-.PHONY: install install-gpu demo test test-cluster lint bench
+.PHONY: install install-gpu demo test test-cluster test-wheel lint docs bench
 
 install: $(INSTALLED)
 
@@ -31,6 +31,12 @@ $(SERVERS)/bin/weed: | $(INSTALLED)
 
 test-cluster: install $(SERVERS)/bin/weed
 	PATH="$$PATH:$(CURDIR)/$(SERVERS)/bin" $(BIN)/pytest tests/cluster
+
+test-wheel: install
+	$(BIN)/pytest tests/wheel
+
+docs: install
+	$(BIN)/python -P -m gigamil.jobs.reference > docs/config.md
 
 lint: install
 	$(BIN)/ruff check .

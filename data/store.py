@@ -30,6 +30,7 @@ FORMAT_VERSIONS = {
     "banks": 1,
     "selections": 1,
     "folds": 1,
+    "attention": 1,
 }
 MAX_NAME_BYTES = 200
 RECORD_NAME = "result.json"

@@ -7,6 +7,7 @@ from typing import Any
 from gigamil.data.paths import AnyPath, file_sizes, stamp
 from gigamil.data.store import digest, write_bytes
 from gigamil.jobs.plan import Plan
+from gigamil.jobs.report.writing import figure_files
 from gigamil.jobs.results import versions
 from gigamil.jobs.tracking_store import DATABASE_NAME
 
@@ -38,5 +39,5 @@ class Finished:
             write_bytes(self._output / MARK_NAME, self._mark().encode())
 
     def _mark(self) -> str:
-        models = self._output / "models"
-        return digest([self._inputs, list(map(stamp, self._files)), file_sizes(models)])
+        files = [*self._files, *figure_files(self._output / "results")]
+        return digest([self._inputs, list(map(stamp, files)), file_sizes(self._output / "models")])

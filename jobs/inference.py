@@ -4,6 +4,8 @@ import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from gigamil.jobs.training_stage import FoldResult
 from gigamil.models.forecasts import Forecast, ensemble
 from gigamil.models.resampling import Bootstrap, Estimate, interval, or_none
@@ -54,6 +56,14 @@ def by_seed(folds: Iterable[FoldResult]) -> list[list[FoldResult]]:
 def share_test_slides(folds: Sequence[FoldResult]) -> bool:
     slides = [case.slide_id for each in folds for case in each.test.cases]
     return len(set(slides)) < len(slides)
+
+
+def each_once(folds: Sequence[FoldResult]) -> Forecast:
+    """A row for each slide or patient, however many folds tested it. Risks become mean ranks."""
+    parts = ensemble([each.forecast for each in folds])
+    columns = {name: np.concatenate([vars(p)[name] for p in parts]) for name in vars(parts[0])}
+    firsts = np.unique(columns["rows"], return_index=True)[1]
+    return type(parts[0])(**{name: column[firsts] for name, column in columns.items()})
 
 
 def ensembles(models: Models, bootstrap: Bootstrap) -> dict[str, Any]:

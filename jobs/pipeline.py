@@ -12,7 +12,7 @@ from gigamil.data.errors import InputError
 from gigamil.data.output_lock import holding
 from gigamil.data.paths import AnyPath
 from gigamil.data.splits import Fold
-from gigamil.data.store import digest, working_copy, write_bytes, write_json
+from gigamil.data.store import digest, working_copy, write_json
 from gigamil.distributed.cluster import Cluster
 from gigamil.jobs import results as tables
 from gigamil.jobs.check import print_left_out, print_notes
@@ -23,17 +23,23 @@ from gigamil.jobs.export import export_model
 from gigamil.jobs.feature_stages import SlideResults, prepare_feature_files, prepare_slides
 from gigamil.jobs.finished import Finished
 from gigamil.jobs.instance_stage import score_from_labels
+from gigamil.jobs.mistakes import explain_mistakes, top_tiles_entry
 from gigamil.jobs.planning import make_plans
-from gigamil.jobs.report import render_report
-from gigamil.jobs.report_tables import metric_table
+from gigamil.jobs.report.tables import metric_table
+from gigamil.jobs.report.variants import explained_models
+from gigamil.jobs.report.writing import figure_files, write_report
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
 from gigamil.jobs.terminal import Meter, chatter_to
+from gigamil.jobs.timing import Timesheet
 from gigamil.jobs.tracking import Tracker, tracking
 from gigamil.jobs.training_stage import plan_folds, train
 from gigamil.jobs.winners import winners
 
 LOG_NAME = "run.log"
-RESULT_NAMES = ("slides.csv", "splits.csv", "predictions.csv", "summary.json", "report.html")
+RESULT_NAMES = (
+    *("slides.csv", "splits.csv", "predictions.csv", "summary.json"),
+    *("report.html", "table.csv", "table.tex"),
+)
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,8 @@ def run_pipeline(config: Config, until: str) -> RunResult:
         console = stack.enter_context(chatter_to(log))
         print_notes(console, plan)
         trains, meter = plan.reaches("train"), Meter(console)
+        timesheet = Timesheet(config.output, meter.seconds)
+        stack.callback(timesheet.save)
         tracker = stack.enter_context(tracking(config, console.print)) if trains else None
         needs = tuple(dict.fromkeys(need for each in plans for need in each.needs))
         cluster = Cluster(config.cluster, needs, console.print, digest(str(config.output)))
@@ -74,7 +82,9 @@ def run_pipeline(config: Config, until: str) -> RunResult:
         slides = _prepare(branches, folder / "slides.csv")
         finished = None
         if tracker:
-            summary, finished = _train(config, branches, slides, tracker, confirm_held)
+            summary, finished = _train(config, branches, slides, tracker, timesheet, confirm_held)
+            mistakes = [each for theirs in summary["mistakes"].values() for each in theirs]
+            branches[0].results.entries += [top_tiles_entry(plan.store, m) for m in mistakes]
             _print_table(console, summary)
         entries = [entry for branch in branches for entry in branch.results.entries]
         entries += [files.entry for p in plans for files in (p.encoder, p.backbone) if files]
@@ -84,7 +94,7 @@ def run_pipeline(config: Config, until: str) -> RunResult:
             console.print("Everything was stored already; nothing was computed.")
         console.print(f"Results: {folder}")
         if tracker and summary and finished:
-            tracker.finish(summary, [folder / name for name in RESULT_NAMES])
+            tracker.finish(summary, [*(folder / n for n in RESULT_NAMES), *figure_files(folder)])
             stack.close()  # Only now has a remote output got its MLflow database.
             finished.note()
     return RunResult(config.output, plan.left_out, meter.seconds, summary)
@@ -137,6 +147,7 @@ def _train(
     branches: list[Branch],
     slides: list[dict[str, Any]],
     tracker: Tracker,
+    timesheet: Timesheet,
     confirm_held: Callable[[], None],
 ) -> tuple[dict[str, Any], Finished | None]:
     """The summary and, if it is new, the mark to set once MLflow has it."""
@@ -157,12 +168,15 @@ def _train(
     for result in winners(folds):
         folds.append(result)
         tracker.log_fold(result)
-    summary = tables.summarise(plan, folds, dispatcher.meter.seconds, public)
+    summary, by_model = tables.summarise(plan, folds, public), tables.by_model(folds)
+    explained = {label: by_model[label] for label in explained_models(summary)}
+    tiles = {m.label: b.results.tiles for b in branches for m in b.dispatcher.plan.models}
+    summary["mistakes"] = explain_mistakes(dispatcher, explained, tiles)
+    summary["seconds"] = timesheet.total()
     confirm_held()
     tables.write_csv(folder / "splits.csv", tables.split_rows(plan))
     tables.write_csv(folder / "predictions.csv", tables.prediction_rows(folds))
-    write_bytes(folder / "report.html", render_report(summary, slides).encode())
-    by_model = tables.by_model(folds)
+    write_report(folder, summary, by_model, slides, plan.store)
     for branch in branches:
         for model in branch.dispatcher.plan.models:
             export_model(branch.dispatcher, branch.results, by_model[model.label])

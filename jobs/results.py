@@ -87,9 +87,7 @@ def by_model(folds: Iterable[FoldResult]) -> dict[str, list[FoldResult]]:
     return grouped
 
 
-def summarise(
-    plan: Plan, folds: Sequence[FoldResult], seconds: Mapping[str, float], config: Mapping[str, Any]
-) -> dict[str, Any]:
+def summarise(plan: Plan, folds: Sequence[FoldResult], config: Mapping[str, Any]) -> dict[str, Any]:
     models, main = by_model(folds), folds[0].job.task.headline[0]
     patients = {case.slide_id: case.patient_id for each in folds for case in each.test.cases}
     bootstrap = Bootstrap(patients)
@@ -115,7 +113,6 @@ def summarise(
             for label, f in models.items()
             if (swept := f[0].swept) and not f[0].stands_for
         },
-        "seconds": dict(seconds),
         "config": config,
         "versions": versions(),
     }

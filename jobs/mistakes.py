@@ -16,6 +16,7 @@ from gigamil.jobs.inference import Models, each_once
 from gigamil.jobs.training_stage import FoldResult
 from gigamil.models.forecasts import ClassForecast, SurvivalForecast
 from gigamil.models.metrics import calls
+from gigamil.models.resampling import or_none
 from gigamil.models.tasks import Classification, Survival
 from gigamil.models.top_tiles import TOP_TILES, Attending
 from gigamil.models.training import WEIGHTS_NAME
@@ -67,6 +68,7 @@ def _misclassified(
 ) -> Iterator[list[tuple[str, Facts]]]:
     called = calls(forecast.chances, forecast.thresholds if len(classes) == 2 else None)
     chances = forecast.chances[np.arange(len(called)), called]
+    needed = np.where(called == 1, forecast.thresholds, 1 - forecast.thresholds)
     wrong = np.flatnonzero(called != forecast.labels)
     wrong = wrong[np.argsort(-chances[wrong], kind="stable")]
     for label in dict.fromkeys(forecast.labels[wrong].tolist()):
@@ -74,7 +76,7 @@ def _misclassified(
             (
                 str(forecast.rows[row]),
                 {"label": classes[label], "called": classes[called[row]]}
-                | {"chance": float(chances[row])},
+                | {"chance": float(chances[row]), "threshold": or_none(needed[row])},
             )
             for row in wrong[forecast.labels[wrong] == label][:MOST_MISTAKES]
         ]

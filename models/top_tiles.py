@@ -54,7 +54,8 @@ class Attending:
                 write_bytes(tile_picture(self.entry, place), thumbnail(jpeg, TILE_SIDE))
             overview = (self.slide.survey.folder / PICTURE_NAME).read_bytes()
             write_bytes(self.entry.folder / PICTURE_NAME, thumbnail(overview, OVERVIEW_SIDE))
-        self.entry.commit(tiles=tiles, among=len(attention), pictured=bool(self.slide and tiles))
+        microns = self.slide and self.slide.config.size * self.slide.config.mpp
+        self.entry.commit(tiles=tiles, among=len(attention), picture_microns=microns)
 
 
 def _place(bag: Bag, row: int) -> dict[str, Any]:

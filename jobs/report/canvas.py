@@ -24,6 +24,7 @@ COLOURS = (
 )
 PAGE_WIDTH, LINE, POINTS = 11.0, 0.19, 9
 LONGEST_NAME = 28
+REFERENCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1}
 SETTINGS = {
     "svg.fonttype": "none",
     "svg.hashsalt": "gigamil",  # The same results give the same file.
@@ -56,7 +57,7 @@ def drawing() -> Iterator[None]:
 
 
 def short(name: str) -> str:
-    """A class's name on one line, without the characters that XML forbids."""
+    """A user's name for something on one line and without what XML forbids."""
     name = "".join(each if each.isprintable() else " " for each in name)
     half = LONGEST_NAME // 2
     return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"

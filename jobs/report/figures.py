@@ -14,6 +14,7 @@ from gigamil.jobs.report.canvas import (
     GREY,
     LINE,
     PAGE_WIDTH,
+    REFERENCE,
     drawing,
     legend,
     panels,
@@ -21,11 +22,13 @@ from gigamil.jobs.report.canvas import (
     width_of,
 )
 from gigamil.jobs.report.tables import Summary, figure, metric_name
-from gigamil.jobs.report.variants import drawn_models, leading, main_models
+from gigamil.jobs.report.variants import MOST_COMPARED, drawn_models, leading, main_models
 from gigamil.models.tasks import Classification
 
-MOST_ROWS, MOST_FOLDS, MOST_EPOCHS = 60, 5, 100
+MOST_FOLDS, MOST_EPOCHS = 5, 100
 ROW = 0.27
+# Around a forest plot's figures, so that a slight gap does not fill its width.
+MARGIN = 0.04
 SITE_ALONE = "The site alone"
 
 
@@ -37,7 +40,9 @@ def draw_figures(summary: Summary, models: Models) -> dict[str, str]:
 
 def _figures(summary: Summary, models: Models) -> Iterator[tuple[str, Figure]]:
     def rows(labels: list[str]) -> dict[str, Summary]:
-        return {label: summary["models"][label] for label in leading(summary, labels, MOST_ROWS)}
+        return {
+            label: summary["models"][label] for label in leading(summary, labels, MOST_COMPARED)
+        }
 
     main, alone = main_models(summary), summary["sites"] and summary["sites"]["site_alone"]
     yield "comparison", forest(summary, rows(main) | ({SITE_ALONE: alone} if alone else {}))
@@ -49,7 +54,10 @@ def _figures(summary: Summary, models: Models) -> Iterator[tuple[str, Figure]]:
         yield from task_figures.curves(drawn, task.classes)
         yield "confusion", task_figures.confusions(drawn, task.classes)
     else:
-        yield "kaplan_meier", task_figures.kaplan_meiers(drawn)
+        yield (
+            "kaplan_meier",
+            task_figures.kaplan_meiers(drawn, summary["config"]["task"]["time"][0]),
+        )
     calibrations = {label: summary["models"][label]["calibration"] for label in drawn}
     yield "calibration", task_figures.calibration(calibrations)
     yield "learning", learning(drawn)
@@ -61,7 +69,6 @@ def forest(summary: Summary, models: Mapping[str, Summary]) -> Figure:
     left, right = width_of(models) + 0.25, width_of(texts) + 0.25
     size = min(6, PAGE_WIDTH - left - right), ROW * (len(models) + 0.5)
     drawn, (axes,) = panels([""], size, left, right=right)
-    axes.axvline(0.5, color=GREY, linestyle=":", linewidth=1)
     for row, (label, model) in enumerate(models.items()):
         found, colour = model["metrics"][metric], GREY if label == SITE_ALONE else COLOURS[0]
         folds = np.array([fold["metrics"][metric] for fold in model["folds"]], float)
@@ -73,7 +80,10 @@ def forest(summary: Summary, models: Mapping[str, Summary]) -> Figure:
             axes.plot(found["mean"], row, shape, color=colour, markersize=8, mec="white")
         axes.text(1.03, row, texts[row], va="center", transform=axes.get_yaxis_transform())
     axes.set_yticks(range(len(models)), list(models))
-    axes.set(ylim=(len(models) - 0.25, -0.75), xlim=(min(0.45, axes.get_xlim()[0]), 1.01))
+    low, high = axes.dataLim.intervalx if np.isfinite(axes.dataLim.x0) else (0, 1)
+    axes.set_xlim(max(low - MARGIN, -0.005), min(high + MARGIN, 1.005))
+    axes.set_ylim(len(models) - 0.25, -0.75)
+    axes.axvline(0.5, **REFERENCE)
     axes.set_xlabel(f"Test {metric_name(metric)}, with its {level:.0%} interval")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)

@@ -4,17 +4,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from html import escape
 
-from gigamil.data.errors import some_of
 from gigamil.data.store import Store
 from gigamil.jobs.inference import Models
-from gigamil.jobs.report import pictures, tables, variants
+from gigamil.jobs.report import opening, pictures, tables, variants
 from gigamil.jobs.report.markup import box, folded, note, plot, table, table_or_fold, tag
 from gigamil.jobs.report.style import STYLE
 from gigamil.jobs.report.tables import Summary
 
 # Whatever a table of slides may hold, the browser runs nothing and fetches nothing.
 POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
-SIGNIFICANCE = 0.05
 STAGES = {
     "tissue": "Finding tissue",
     "tile": "Cutting tiles",
@@ -29,10 +27,6 @@ STAGES = {
     "train": "Training",
     "explain": "Finding the mistakes' top tiles",
 }
-BEST = (
-    "A model named .best takes, in each fold, the variant that did best on that fold's validation "
-    "patients. Quote it for a sweep: the best of the variants' test figures is flattered by luck."
-)
 
 Plots = Mapping[str, str]
 
@@ -42,7 +36,7 @@ def render_page(
 ) -> str:
     plots = {name: plot(svg, name.replace("_", " ")) for name, svg in figures.items()}
     sections = {
-        "Model comparison": _comparison(summary, plots),
+        "Model comparison": opening.comparison(summary, plots["comparison"]),
         **_performance(summary, models, plots),
         "Sweeps and ablations": _variants(summary, plots),
         "Confident mistakes": pictures.mistakes(summary, store),
@@ -61,76 +55,13 @@ def render_page(
             f'<meta http-equiv="Content-Security-Policy" content="{POLICY}">',
             tag("title", summary["name"]),
             box("style", STYLE),
-            box("header", *_header(summary, models)),
+            box("header", *opening.header(summary, models)),
             box("nav", *(f'<a href="#{anchors[title]}">{title}</a>' for title in filled)),
             *(
                 f'<section id="{anchors[title]}">{tag("h2", title)}{html}</section>'
                 for title, html in filled.items()
             ),
         ]
-    )
-
-
-def _header(summary: Summary, models: Models) -> Iterator[str]:
-    folds, task = next(iter(models.values())), summary["config"]["task"]["type"]
-    tested = {case.slide_id: case.outcome.stratum for each in folds for case in each.test.cases}
-    counts = (f"{count:,} {name}" for name, count in Counter(tested.values()).most_common())
-    yield tag("h1", summary["name"])
-    yield note(
-        f"{task.capitalize()}, tested on {len(tested):,} slides: {some_of(counts, 8)}. "
-        "For research use only."
-    )
-    facts = {
-        "Slides used": summary["slides"],
-        "Slides left out": len(summary["left_out"]),
-        "Test patients": summary["bootstrap"]["patients"],
-        "Models": len(models),
-        "Folds": len({each.fold.index for each in folds}),
-        "Seeds": len({each.fold.seed for each in folds}),
-    }
-    yield box("dl", *(box("div", tag("dt", k), tag("dd", f"{v:,}")) for k, v in facts.items()))
-
-
-def _comparison(summary: Summary, plots: Plots) -> Iterator[str]:
-    shown = {label: summary["models"][label] for label in variants.main_models(summary)}
-    pair = "of two slides the one that has a class gets the higher chance of it"
-    if summary["config"]["task"]["type"] == "survival":
-        pair = "of two patients the one with the earlier event gets the higher risk"
-    yield note(
-        f"{tables.metric_name(summary['comparisons']['metric'])} is the chance that {pair}: 0.5 is "
-        "a guess and 1 is perfect. Every figure comes from patients whom the model never saw. A "
-        "dot is the mean over folds and seeds, and the ticks are the folds. The bar is the "
-        f"{summary['bootstrap']['level']:.0%} interval, which covers the choice of test patients, "
-        "but not retraining or new sites."
-    )
-    yield from _verdict(summary, shown)
-    yield plots["comparison"]
-    yield table(tables.intervals("Model", shown))
-    if variants.wins(summary):
-        yield note(BEST)
-
-
-def _verdict(summary: Summary, shown: Summary) -> Iterator[str]:
-    metric = summary["comparisons"]["metric"]
-    found = {label: model["metrics"][metric] for label, model in shown.items()}
-    means = {label: each["mean"] for label, each in found.items() if each["mean"] is not None}
-    if len(means) < 2:
-        return
-    best = max(means, key=means.__getitem__)
-    beaten = {
-        pair[other]
-        for pair in summary["comparisons"]["pairs"]
-        for own, other in (("first", "second"), ("second", "first"))
-        if pair[own] == best and pair["p_holm"] is not None and pair["p_holm"] < SIGNIFICANCE
-    }
-    close = [label for label in means if label != best and label not in beaten]
-    test = f"cannot tell it from {some_of(close)}" if close else "puts it above the others here"
-    yield tag(
-        "p",
-        f"No model here has a higher mean {tables.metric_name(metric)} than {best}, at "
-        f"{tables.figure(found[best])}. A paired test at the {SIGNIFICANCE:.0%} level, corrected "
-        f"for the number of pairs, {test}.",
-        "verdict",
     )
 
 
@@ -185,6 +116,8 @@ def _variants(summary: Summary, plots: Plots) -> Iterator[str]:
     )
     if variants.wins(summary):
         yield note("A fold is won on its validation patients, and the winners make up .best.")
+    if len(summary["sweep"]) > variants.MOST_COMPARED:
+        yield note(f"Only the {variants.MOST_COMPARED} best on validation patients are drawn.")
     yield plots.get("variants", "")
     for name, rows in families.items():
         yield tag("h3", name) + table_or_fold("Settings and results", rows)

@@ -10,6 +10,7 @@ from gigamil.data.thumbnails import thumbnail
 from gigamil.jobs.mistakes import top_tiles_entry
 from gigamil.jobs.report.markup import box, folded, note, picture, tag
 from gigamil.jobs.report.tables import Summary
+from gigamil.jobs.report.variants import MOST_EXPLAINED
 from gigamil.models.top_tiles import tile_picture
 
 OPEN_PICTURES, MOST_PICTURES, PICTURE_SIDE = 12, 60, 320
@@ -51,7 +52,10 @@ def mistakes(summary: Summary, store: Store) -> Iterator[str]:
         "wrong label, an artefact or a mimic. Attention shows where a model looked, not why."
     )
     if len(summary["mistakes"]) < len(summary["models"]):
-        yield note("Only the models that did best on validation patients are shown.")
+        yield note(
+            f"Up to {MOST_EXPLAINED} models are shown, chosen on validation patients; a sweep's "
+            ".best stands for its variants."
+        )
     for place, (label, theirs) in enumerate(summary["mistakes"].items()):
         cards = concurrently(lambda m: _card(m, top_tiles_entry(store, m)), theirs, store.root)
         html = "".join(cards) or tag("p", "It made no such mistake.")
@@ -60,7 +64,8 @@ def mistakes(summary: Summary, store: Store) -> Iterator[str]:
 
 def _card(mistake: Summary, entry: Entry) -> str:
     if "label" in mistake:
-        what = "Labelled {label}, but called {called} with a chance of {chance:.0%}."
+        what = "Labelled {label}, but called {called} with a chance of {chance:.0%}"
+        what += "." if mistake["threshold"] is None else " (the threshold is {threshold:.0%})."
     else:
         what = "An event at time {time:g}" if mistake["event"] else "No event up to time {time:g}"
         what += ", but ranked above {rank:.0%} of training patients in risk."
@@ -72,17 +77,18 @@ def _card(mistake: Summary, entry: Entry) -> str:
     if not record["tiles"]:
         return box("article", head, note(f"{origin}, which weighs all of its tiles alike."))
     tiles = [_tile(tile, place, entry, record) for place, tile in enumerate(record["tiles"])]
-    overview = _overview(record["tiles"], entry) if record["pictured"] else ""
-    read = note(f"{origin}, which read {record['among']:,} tiles.")
-    return box("article", head, read, box("div", overview, *tiles, kind="tiles"))
+    read, overview = f"{origin}, which read {record['among']:,} tiles", ""
+    if microns := record["picture_microns"]:
+        read, overview = f"{read}, each {microns:g} µm wide", _overview(record["tiles"], entry)
+    return box("article", head, note(f"{read}."), box("div", overview, *tiles, kind="tiles"))
 
 
 def _tile(tile: Summary, place: int, entry: Entry, record: Summary) -> str:
     where = f"row {tile['index']:,} of the file"
     if "place" in tile:
         where = "x {:.0f}, y {:.0f} {}".format(*tile["place"], tile["unit"])
-    share = tag("strong", f"{place + 1}: {100 * tile['attention']:.3g}%")
-    pictured = record["pictured"]
+    share = tag("strong", f"Tile {place + 1}: {100 * tile['attention']:.3g}%")
+    pictured = record["picture_microns"]
     image = picture(tile_picture(entry, place).read_bytes(), "A tile") if pictured else ""
     return box("figure", image, box("figcaption", share, tag("span", where)))
 

@@ -11,7 +11,7 @@ h1 { font-size: 30px; line-height: 1.2; margin: 0 0 6px }
 h2 { font-size: 21px; margin: 36px 0 6px; padding-top: 20px; border-top: 1px solid var(--rule) }
 h3 { font-size: 16px; margin: 24px 0 4px }
 h1, h3, p, summary, figcaption { overflow-wrap: anywhere }
-p { max-width: 56em; margin: 6px 0 12px }
+p { max-width: 62em; margin: 6px 0 12px }
 .note, dt, figcaption span { color: var(--grey) }
 .verdict {
   background: var(--wash); border-left: 3px solid var(--blue); padding: 10px 14px; max-width: none;
@@ -20,7 +20,7 @@ p { max-width: 56em; margin: 6px 0 12px }
 dl { display: flex; flex-wrap: wrap; gap: 8px 44px; margin: 18px 0 }
 dt { font-size: 13px }
 dd { font-size: 22px; font-weight: 600; margin: 0 }
-nav { display: flex; flex-wrap: wrap; gap: 2px 18px; font-size: 14px }
+nav { display: flex; flex-wrap: wrap; gap: 2px 16px; font-size: 13px }
 a, summary { color: var(--blue); text-decoration: none; cursor: pointer }
 a:hover, summary:hover { text-decoration: underline }
 details { margin: 10px 0 }
@@ -56,6 +56,7 @@ article .note { font-size: 13px }
   gap: 10px; margin-top: 8px;
 }
 .tiles img { width: 100% }
+.tiles figure > img:hover { position: relative; z-index: 1; transform: scale(1.65) }
 .overview div { position: relative; width: fit-content; margin: auto }
 .overview img { width: auto; max-height: 176px }
 .overview i {

@@ -15,6 +15,7 @@ from gigamil.jobs.report.canvas import (
     GREY,
     INK,
     LINE,
+    REFERENCE,
     legend,
     panels,
     short,
@@ -28,7 +29,6 @@ SQUARE = 2.75
 # Past these, classes share one panel, a matrix loses its numbers, and then its names.
 MOST_PANELS, MOST_NUMBERED, MOST_NAMED = 6, 12, 40
 MOST_CENSORING_MARKS = 200
-REFERENCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1}
 
 
 def _squares(
@@ -114,7 +114,7 @@ def confusions(models: Models, classes: Sequence[str]) -> Figure:
     return figure
 
 
-def kaplan_meiers(models: Models) -> Figure:
+def kaplan_meiers(models: Models, time_column: str) -> Figure:
     size = (3.9, 2.5) if len(models) < 3 else (2.5, 2.0)
     figure, all_axes = panels(list(models), size, left=0.9, below=0.7 + 3 * LINE, right=0.25)
     for axes, folds in zip(all_axes, models.values(), strict=True):
@@ -123,7 +123,8 @@ def kaplan_meiers(models: Models) -> Figure:
         ticks = np.array(MaxNLocator(5, steps=[1, 2, 5, 10]).tick_values(0, end))
         ticks = ticks[(ticks >= 0) & (ticks <= end)]
         axes.set(xlim=(0, 1.02 * end), ylim=(0, 1.03), xticks=ticks)
-        axes.set(xlabel="Time", ylabel="Share without an event")
+        unit = "" if time_column == "time" else f" ({short(time_column)})"
+        axes.set(xlabel=f"Time{unit}", ylabel="Share without an event")
         axes.grid(axis="y")
         margin = {"xycoords": "axes fraction", "textcoords": "offset points", "xytext": (-60, 0)}
         axes.annotate("Number at risk", (0, under(axes, 0.6)), color=GREY, **margin)

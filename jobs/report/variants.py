@@ -7,19 +7,18 @@ from typing import Any
 
 from gigamil.jobs.report.tables import Rows, Summary, figure, metric_name, number, with_interval
 
-MOST_DRAWN, MOST_EXPLAINED = 10, 3
+MOST_COMPARED, MOST_DRAWN, MOST_EXPLAINED = 60, 10, 3
+
+
+def is_variant(summary: Summary, label: str) -> bool:
+    swept = summary["sweep"].get(label)
+    return bool(swept) and f"{swept['model']}.best" in summary["models"]
 
 
 def main_models(summary: Summary) -> list[str]:
     """All of a few models. Among many, its `.best` stands for a sweep's variants."""
-    models, swept = summary["models"], summary["sweep"]
-    return [
-        label
-        for label in models
-        if len(models) <= MOST_DRAWN
-        or label not in swept
-        or f"{swept[label]['model']}.best" not in models
-    ]
+    are_few = len(summary["models"]) <= MOST_DRAWN
+    return [label for label in summary["models"] if are_few or not is_variant(summary, label)]
 
 
 def validation(summary: Summary, label: str) -> float | None:
@@ -38,7 +37,8 @@ def drawn_models(summary: Summary) -> list[str]:
 
 
 def explained_models(summary: Summary) -> list[str]:
-    return leading(summary, main_models(summary), MOST_EXPLAINED)
+    labels = [label for label in summary["models"] if not is_variant(summary, label)]
+    return leading(summary, labels, MOST_EXPLAINED)
 
 
 def wins(summary: Summary) -> Counter[str]:

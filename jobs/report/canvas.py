@@ -23,6 +23,8 @@ COLOURS = (
     *("#56b4e9", "#332288", "#882255", "#999933", "#444444"),
 )
 PAGE_WIDTH, LINE, POINTS = 11.0, 0.19, 9
+# The page may scale a figure down this far, where that saves a row of panels.
+SHRINKING = 0.86
 LONGEST_NAME = 28
 REFERENCE: dict[str, Any] = {"color": GREY, "linestyle": ":", "linewidth": 1}
 SETTINGS = {
@@ -80,7 +82,7 @@ def panels(
     width, height = size
     across = left + max(width + right, width_of(titles, POINTS + 1))
     down = (0.4 if any(titles) else 0.1) + height + below
-    rows = -(-len(titles) // max(1, int(PAGE_WIDTH // across)))
+    rows = -(-len(titles) // max(1, int(PAGE_WIDTH / SHRINKING // across)))
     columns = -(-len(titles) // rows)
     figure, all_axes = Figure((columns * across, rows * down)), []
     for place, title in enumerate(titles):

@@ -10,6 +10,10 @@ from gigamil.jobs.report.markup import box, note, table, tag
 from gigamil.jobs.report.tables import Summary
 
 SIGNIFICANCE = 0.05
+SITE_ALONE = (
+    "The site alone knows only where a slide came from. A model that does not beat it may have "
+    "learnt nothing else."
+)
 BEST = (
     "A model named .best takes, in each fold, the variant that did best on that fold's validation "
     "patients. Quote it for a sweep: the best of the variants' test figures is flattered by luck."
@@ -52,6 +56,8 @@ def comparison(summary: Summary, forest: str) -> Iterator[str]:
     yield from _verdict(summary)
     yield forest
     yield table(tables.intervals("Model", shown))
+    if summary["sites"] and summary["sites"]["site_alone"]:
+        yield note(SITE_ALONE)
     if variants.wins(summary):
         yield note(BEST)
 

@@ -7,7 +7,7 @@ from html import escape
 from gigamil.data.store import Store
 from gigamil.jobs.inference import Models
 from gigamil.jobs.report import opening, pictures, tables, variants
-from gigamil.jobs.report.markup import box, folded, note, plot, table, table_or_fold, tag
+from gigamil.jobs.report.markup import OPEN_ROWS, box, folded, note, plot, table, table_or_fold, tag
 from gigamil.jobs.report.style import STYLE
 from gigamil.jobs.report.tables import Summary
 
@@ -85,8 +85,10 @@ def _performance(summary: Summary, models: Models, plots: Plots) -> dict[str, It
         ),
         "Confusion": section(
             "A row holds the test slides with one label, and shows what the model called them; "
-            "the diagonal is right. A slide counts once, with the mean chances of the models that "
-            "tested it. Between two classes, the threshold was chosen on validation patients.",
+            "the diagonal is right, and a darker cell holds more of its row. A slide counts once, "
+            "with the mean chances of the folds that tested it."
+            + " The threshold was chosen on validation patients."
+            * (len(classes) == 2),
             "confusion",
         ),
         "Risk groups": section(
@@ -120,7 +122,8 @@ def _variants(summary: Summary, plots: Plots) -> Iterator[str]:
         yield note(f"Only the {variants.MOST_COMPARED} best on validation patients are drawn.")
     yield plots.get("variants", "")
     for name, rows in families.items():
-        yield tag("h3", name) + table_or_fold("Settings and results", rows)
+        yield tag("h3", name)
+        yield box("div", table_or_fold("Settings and results", rows), kind="settings")
 
 
 def _learning(plots: Plots) -> Iterator[str]:
@@ -152,7 +155,7 @@ def _left_out(reasons: Mapping[str, str]) -> Iterator[str]:
     parts = [
         table_or_fold("Slides", [["Slide", "Reason"], *map(list, reasons.items())], "slides.csv")
     ]
-    if len(counts := Counter(reasons.values())) < len(reasons):
+    if max(OPEN_ROWS, len(counts := Counter(reasons.values()))) < len(reasons):
         rows = [[f"{count:,}", reason] for reason, count in counts.most_common()]
         parts.insert(0, table_or_fold("Reasons", [["Slides", "Reason"], *rows], "slides.csv"))
     yield box("div", *parts, kind="prose")
@@ -166,7 +169,7 @@ def _record(summary: Summary) -> Iterator[str]:
     )
     rows = (
         f"<tr><td>{escape(STAGES.get(stage, stage))}</td><td>{tables.duration(spent)}</td>"
-        f'<td><meter value="{spent}" max="{sum(seconds.values())}"></meter></td></tr>'
+        f'<td class="bar"><div style="width:{spent / max(seconds.values()):.1%}"></div></td></tr>'
         for stage, spent in seconds.items()
     )
     yield box("table", *rows)

@@ -68,11 +68,14 @@ def _card(mistake: Summary, entry: Entry) -> str:
         what += "." if mistake["threshold"] is None else " (the threshold is {threshold:.0%})."
     else:
         what = "An event at time {time:g}" if mistake["event"] else "No event up to time {time:g}"
-        what += ", but ranked above {rank:.0%} of training patients in risk."
-    origin = "Patient {patient_id}; the model of seed {seed}, fold {fold}".format_map(mistake)
+        side = "only " * (mistake["rank"] < 0.5)
+        what += f", but given a higher risk than {side}{{rank:.0%}} of training patients."
+    origin = "Patient {patient_id}. Tiles by the model of seed {seed}, fold {fold}".format_map(
+        mistake
+    )
     head = box("p", tag("strong", mistake["slide_id"]), " ", tag("span", what.format_map(mistake)))
     if not entry.exists():
-        return box("article", head, note(f"{origin}. Its tiles could not be read."))
+        return box("article", head, note(f"{origin}: these tiles could not be read."))
     record = entry.record()
     if not record["tiles"]:
         return box("article", head, note(f"{origin}, which weighs all of its tiles alike."))

@@ -32,7 +32,10 @@ th { border-bottom-color: var(--ink); vertical-align: bottom }
 td { white-space: nowrap; vertical-align: top }
 .prose td { white-space: normal; overflow-wrap: anywhere; min-width: 9em }
 tbody tr:hover { background: var(--wash) }
-meter { width: 320px; max-width: 40vw }
+.settings :is(th, td) { padding-right: 10px; font-size: 12.5px }
+.settings td:first-child { white-space: normal; overflow-wrap: anywhere; min-width: 12em }
+.bar { width: 320px }
+.bar div { height: 10px; margin-top: 5px; min-width: 1px; background: var(--blue) }
 
 figure { margin: 0 }
 .plots { display: flex; flex-wrap: wrap; gap: 8px 32px; align-items: flex-start }
@@ -49,7 +52,7 @@ img { display: block; max-width: 100% }
 
 article { border: 1px solid var(--rule); border-radius: 6px; padding: 10px 14px; margin: 10px 0 }
 article p { margin: 0; max-width: none }
-article p strong { margin-right: 6px }
+article p > * { display: inline-block; margin-right: 6px }
 article .note { font-size: 13px }
 .tiles {
   display: grid; grid-template-columns: repeat(auto-fill, minmax(134px, 1fr));

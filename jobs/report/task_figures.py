@@ -22,13 +22,19 @@ from gigamil.jobs.report.canvas import (
     under,
     width_of,
 )
-from gigamil.jobs.report.tables import Summary, number
+from gigamil.jobs.report.tables import UNDEFINED, Summary
 from gigamil.models.forecasts import ClassForecast, SurvivalForecast
 
 SQUARE = 2.75
 # Past these, classes share one panel, a matrix loses its numbers, and then its names.
 MOST_PANELS, MOST_NUMBERED, MOST_NAMED = 6, 12, 40
 MOST_CENSORING_MARKS = 200
+SLANTED: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+IN_MARGIN: dict[str, Any] = {
+    "xycoords": "axes fraction",
+    "textcoords": "offset points",
+    "xytext": (-60, 0),
+}
 
 
 def _squares(
@@ -105,8 +111,7 @@ def confusions(models: Models, classes: Sequence[str]) -> Figure:
             look: dict[str, Any] = {"ha": "center", "color": "white" if share > 0.6 else INK}
             axes.text(column + 0.5, row + 0.48, f"{counts[row, column]:,}", size=10, **look)
             axes.text(column + 0.5, row + 0.56, f"{share:.0%}", size=7.5, va="top", **look)
-        slant = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"} if is_slanted else {}
-        axes.set_xticks(np.arange(len(names)) + 0.5, names, **slant)
+        axes.set_xticks(np.arange(len(names)) + 0.5, names, **(SLANTED if is_slanted else {}))
         axes.set_yticks(np.arange(len(names)) + 0.5, names)
         axes.set(xlabel="Called", ylabel="Label", ylim=(count, 0))
         axes.tick_params(length=0)
@@ -126,17 +131,16 @@ def kaplan_meiers(models: Models, time_column: str) -> Figure:
         unit = "" if time_column == "time" else f" ({short(time_column)})"
         axes.set(xlabel=f"Time{unit}", ylabel="Share without an event")
         axes.grid(axis="y")
-        margin = {"xycoords": "axes fraction", "textcoords": "offset points", "xytext": (-60, 0)}
-        axes.annotate("Number at risk", (0, under(axes, 0.6)), color=GREY, **margin)
+        axes.annotate("Number at risk", (0, under(axes, 0.6)), color=GREY, **IN_MARGIN)
         for place, (name, outcomes) in enumerate(groups.items()):
             colour, y = COLOURS[place], under(axes, 0.6 + LINE * (place + 1))
-            axes.annotate(name, (0, y), color=colour, **margin)
+            axes.annotate(name, (0, y), color=colour, **IN_MARGIN)
             for time, count in zip(ticks, data.at_risk(outcomes, ticks), strict=True):
                 axes.text(time, y, f"{count:,}", ha="center", transform=axes.get_xaxis_transform())
             if len(outcomes):
                 _survivors(axes, outcomes, colour)
         p = data.logrank_p(*groups.values())
-        said = "< 0.001" if p is not None and p < 0.001 else f"= {number(p, '.2g')}"
+        said = UNDEFINED if p is None else "< 0.001" if p < 0.001 else f"= {p:.2g}"
         axes.text(0.03, 0.04, f"Log-rank p {said}", transform=axes.transAxes)
     return figure
 
@@ -146,6 +150,7 @@ def _survivors(axes: Axes, outcomes: np.ndarray, colour: str) -> None:
     if len(curve.times) > len(data.GRID):
         curve = exact.at(data.GRID[::2] * exact.times[-1])
     axes.step(curve.times, curve.chances, where="post", color=colour)
-    axes.fill_between(curve.times, *curve.band, step="post", color=colour, alpha=0.13, linewidth=0)
+    low, high = curve.band
+    axes.fill_between(curve.times, low, high, step="post", color=colour, alpha=0.13, linewidth=0)
     if len(censored := outcomes["time"][~outcomes["event"]]) <= MOST_CENSORING_MARKS:
         axes.plot(censored, curve.at(censored).chances, "|", color=colour, markersize=5)

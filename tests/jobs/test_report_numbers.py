@@ -118,7 +118,7 @@ def test_what_the_test_patients_leave_undefined_is_said_or_left_out(tmp_path):
     all_low = [replace(f, forecast=replace(f.forecast, ranks=0 * f.forecast.ranks)) for f in folds]
     with drawing():
         drawn = svg(task_figures.kaplan_meiers(by_model(all_low), "os_days"))
-    assert {"Log-rank p = undefined", "Time (os_days)"} <= set(texts(drawn))
+    assert {"Log-rank p undefined", "Time (os_days)"} <= set(texts(drawn))
 
 
 def test_a_sweep_is_listed_by_the_settings_that_differ(tmp_path):

@@ -27,7 +27,7 @@ from gigamil.jobs.mistakes import explain_mistakes, top_tiles_entry
 from gigamil.jobs.planning import make_plans
 from gigamil.jobs.report.tables import metric_table
 from gigamil.jobs.report.variants import explained_models
-from gigamil.jobs.report.writing import figure_files, write_report
+from gigamil.jobs.report.writing import write_report
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
 from gigamil.jobs.terminal import Meter, chatter_to
 from gigamil.jobs.timing import Timesheet
@@ -94,7 +94,7 @@ def run_pipeline(config: Config, until: str) -> RunResult:
             console.print("Everything was stored already; nothing was computed.")
         console.print(f"Results: {folder}")
         if tracker and summary and finished:
-            tracker.finish(summary, [*(folder / n for n in RESULT_NAMES), *figure_files(folder)])
+            tracker.finish(summary, [folder / name for name in RESULT_NAMES])
             stack.close()  # Only now has a remote output got its MLflow database.
             finished.note()
     return RunResult(config.output, plan.left_out, meter.seconds, summary)

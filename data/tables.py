@@ -5,6 +5,7 @@ import io
 import unicodedata
 import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 
@@ -77,11 +78,11 @@ def no_such_column(name: str, setting: str, *tables: Table) -> InputError:
 
 
 def read_table(path: AnyPath, key: Sequence[str], setting: str, sheet: str | None = None) -> Table:
-    """The table whose header has one of the `key` columns, which `setting` names."""
-    if not path.is_file():
-        raise InputError(f"{path}: no such file")
-    _refuse_large(path, path.stat().st_size)
-    if path.suffix.lower() in WORKBOOK_SUFFIXES:
+    """The table whose header has one of the `key` columns, which `setting` names.
+
+    With no `key`, the header is the first of the longest rows.
+    """
+    if _is_workbook(path):
         return _read_workbook(path, key, setting, sheet)
     try:
         text, _ = webencodings.decode(path.read_bytes(), "utf-8", errors="strict")
@@ -95,6 +96,22 @@ def read_table(path: AnyPath, key: Sequence[str], setting: str, sheet: str | Non
     delimiter = max(headers, key=lambda mark: len(headers[mark][1]))
     line, header = headers[delimiter]
     return _table(path, header, _text_rows(path, text, delimiter, after=line), delimiter)
+
+
+def sheet_names(path: AnyPath) -> list[str]:
+    """A text table has none."""
+    if not _is_workbook(path):
+        return []
+    with _workbook(path) as book:
+        return book.sheet_names
+
+
+def _is_workbook(path: AnyPath) -> bool:
+    """Refuses what can be no table."""
+    if not path.is_file():
+        raise InputError(f"{path}: no such file")
+    _refuse_large(path, path.stat().st_size)
+    return path.suffix.lower() in WORKBOOK_SUFFIXES
 
 
 def _refuse_large(path: AnyPath, size: int) -> None:
@@ -118,24 +135,38 @@ def _text_rows(path: AnyPath, text: str, mark: str, after: int = 0) -> Rows:
 
 
 def _top_lines(text: str, mark: str) -> list[tuple[int, list[str]]]:
-    """Each line by itself, so that a stray quote in a title cannot swallow the header."""
+    """The row that would start on each line, and the line on which it ends.
+
+    A header may hold line breaks, and a stray quote in a title must not swallow it.
+    """
     lines = islice(io.StringIO(text, newline=""), HEADER_WITHIN_ROWS)
-    short = (line[: csv.field_size_limit()] for line in lines)
-    rows = (next(csv.reader([line], delimiter=mark, skipinitialspace=True)) for line in short)
-    return [(line, [cell.strip() for cell in row]) for line, row in enumerate(rows, 1)]
+    short, found = [line[: csv.field_size_limit()] for line in lines], []
+    for start, line in enumerate(short):
+        reader = csv.reader(short[start:], delimiter=mark, skipinitialspace=True, strict=True)
+        try:
+            row, length = next(reader), reader.line_num
+        except csv.Error:
+            row, length = next(csv.reader([line], delimiter=mark, skipinitialspace=True)), 1
+        found.append((start + length, [cell.strip() for cell in row]))
+    return found
 
 
-def _read_workbook(path: AnyPath, key: Sequence[str], setting: str, sheet: str | None) -> Table:
+@contextmanager
+def _workbook(path: AnyPath) -> Iterator[python_calamine.CalamineWorkbook]:
     try:
         content = io.BytesIO(path.read_bytes())
         if zipfile.is_zipfile(content):
             _refuse_large(path, sum(part.file_size for part in zipfile.ZipFile(content).filelist))
         content.seek(0)
-        book = python_calamine.load_workbook(content)
-        names = [sheet] if sheet in book.sheet_names else book.sheet_names
-        sheets = {name: _sheet_values(book, name) for name in names if name}
+        yield python_calamine.load_workbook(content)
     except (python_calamine.CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: not a readable workbook ({error}); save it again") from None
+
+
+def _read_workbook(path: AnyPath, key: Sequence[str], setting: str, sheet: str | None) -> Table:
+    with _workbook(path) as book:
+        names = [sheet] if sheet in book.sheet_names else book.sheet_names
+        sheets = {name: _sheet_values(book, name) for name in names if name}
     tops = {name: list(_sheet_rows(values[:HEADER_WITHIN_ROWS])) for name, values in sheets.items()}
     headers = {name: found for name, top in tops.items() if (found := _header(top, key))}
     if not headers:
@@ -167,8 +198,9 @@ def _header(top: list[tuple[int, list[str]]], key: Sequence[str]) -> tuple[int, 
     wanted, found = {fold(name) for name in key}, []
     for line, row in top:
         names = [row[0].lstrip("# "), *row[1:]] if row else []
-        if wanted & {fold(name) for name in (*names, *row[:1])}:
-            rank = (not row[0].startswith("#"), sum(map(bool, row)), -line)
+        filled = [place for place, cell in enumerate(row) if cell]
+        if filled and (not key or wanted & {fold(name) for name in (*names, row[0])}):
+            rank = (not row[0].startswith("#"), len(filled) if key else filled[-1], -line)
             found.append((rank, line, row if fold(row[0]) in wanted else names))
     return max(found)[1:] if found else None
 

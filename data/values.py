@@ -43,6 +43,11 @@ def commonest_spellings(texts: Iterable[str]) -> dict[str, str]:
     return spellings
 
 
+def is_flag(text: str) -> bool:
+    """Whether it is a bare yes or no, which does not say what of."""
+    return class_key(text) in _YES | _NO
+
+
 def parse_event(cell: Cell, *, one_means_censored: bool) -> bool:
     """Words such as `Dead` mean what they say; only flags depend on the column's sense."""
     code, colon, word = (part.strip() for part in class_key(cell.text).partition(":"))

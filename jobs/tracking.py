@@ -5,10 +5,12 @@ or once a server is back. Training never waits for MLflow.
 """
 
 import os
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from gigamil.data.errors import InputError
@@ -16,19 +18,27 @@ from gigamil.data.paths import AnyPath
 from gigamil.data.store import digest
 from gigamil.distributed.local import environment
 from gigamil.jobs.config import Config
+from gigamil.jobs.flat_settings import differing, flat
 from gigamil.jobs.tracking_runs import Runs
-from gigamil.jobs.tracking_store import ONE_TRY, is_refusal, tracking_uri
+from gigamil.jobs.tracking_store import ONE_TRY, is_refusal, stored_experiment, tracking_uri
+from gigamil.jobs.tracking_view import opening_lines
 from gigamil.jobs.training_stage import FoldResult
 
 RETRY_SECONDS = 5
+CHOSEN_IN_EACH_FOLD = "best of each fold"
+
+SaveModel = Callable[[AnyPath, Path], None]
+"""Writes a folder under `models/` as an MLflow model, in a folder that does not exist yet."""
 
 
 @contextmanager
-def tracking(config: Config, tell: Callable[[str], None]) -> Iterator["Tracker"]:
+def tracking(
+    config: Config, tell: Callable[[str], None], save_model: SaveModel | None = None
+) -> Iterator["Tracker"]:
     """Whatever happens inside, no run of this output is left running."""
     patient = {name: value for name, value in ONE_TRY.items() if name not in os.environ}
     with environment(patient), tracking_uri(config) as uri:
-        tracker = Tracker(config, uri, tell)
+        tracker = Tracker(config, uri, tell, save_model)
         try:
             yield tracker
         finally:
@@ -36,8 +46,15 @@ def tracking(config: Config, tell: Callable[[str], None]) -> Iterator["Tracker"]
 
 
 class Tracker:
-    def __init__(self, config: Config, uri: str, tell: Callable[[str], None]) -> None:
-        self._config, self._uri, self._tell = config, uri, tell
+    def __init__(
+        self, config: Config, uri: str, tell: Callable[[str], None], save_model: SaveModel | None
+    ) -> None:
+        self._config, self._uri, self._tell, self._save_model = config, uri, tell, save_model
+        self._variants = {
+            m.label: v.config for v in config.variants for m in v.config.chosen_models
+        }
+        # For each model of the config, the settings of its variants.
+        self._rivals: dict[str, dict[str, dict[str, str]]] = {}
         self._runs: Runs | None = None
         self._waiting: list[Callable[[Runs], None]] = []
         self._next_try, self._key, self._used = 0.0, "", False
@@ -49,10 +66,40 @@ class Tracker:
         self._key = digest([str(self._config.output), key])
 
     def log_fold(self, result: FoldResult) -> None:
-        self._send(partial(self._log_fold, result))
+        label = result.stands_for or result.job.model.label
+        settings = of_model = _settings(result, self._variants[label])
+        rivals = self._rivals.setdefault(result.swept.model if result.swept else label, {})
+        rivals[label] = settings
+        if result.stands_for:
+            swept = differing(list(rivals.values()))
+            of_model = settings | dict.fromkeys(swept, CHOSEN_IN_EACH_FOLD)
+        self._send(partial(self._log_fold, result, settings, of_model))
 
-    def finish(self, summary: Mapping[str, Any], files: Sequence[AnyPath]) -> None:
-        self._send(partial(self._finish, summary, files))
+    def finish(self, summary: Mapping[str, Any], *_: object) -> None:
+        """Call it once `results/` and `models/` are whole."""
+        for label, model in summary["models"].items():
+            with tempfile.TemporaryDirectory() as scratch:
+                saved = None
+                if self._save_model and label in self._variants:  # A sweep's winner has no folder.
+                    saved = Path(scratch, "model")
+                    self._save_model(self._config.output / "models" / label, saved)
+                self._deliver(partial(self._finish_model, label, model, saved))
+        self._deliver(partial(self._finish, summary))
+
+    def how_to_open(self) -> str:
+        """The closing lines of a run."""
+        experiment = self._runs.experiment if self._runs else None
+        if not experiment and not self._config.tracking.uri:
+            experiment = stored_experiment(self._uri, self._config.title)
+        return opening_lines(self._config, experiment)
+
+    def close(self) -> None:
+        self._waiting, self._next_try = [], 0
+        if self._used:
+            self._send(Runs.end_running)
+
+    def _deliver(self, step: Callable[[Runs], None]) -> None:
+        self._send(step)
         deadline = time.monotonic() + 60 * self._config.tracking.wait_minutes
         while self._waiting:
             if time.monotonic() > deadline:
@@ -62,11 +109,6 @@ class Tracker:
                 )
             time.sleep(1)
             self._send()
-
-    def close(self) -> None:
-        self._waiting, self._next_try = [], 0
-        if self._used:
-            self._send(Runs.end_running)
 
     def _send(self, *steps: Callable[[Runs], None], strict: bool = False) -> None:
         self._waiting += steps
@@ -93,30 +135,50 @@ class Tracker:
     def _parent(self, runs: Runs) -> str:
         return runs.open(self._key, "run", self._config.title, None)
 
-    def _log_fold(self, result: FoldResult, runs: Runs) -> None:
+    def _log_fold(
+        self, result: FoldResult, settings: dict[str, str], of_model: dict[str, str], runs: Runs
+    ) -> None:
         job, fold = result.job, result.fold
-        settings = job.model.model_dump(exclude={"id"}) | {"train": job.train.model_dump()}
-        settings |= {"sweep": result.swept and result.swept.settings, "won": result.stands_for}
         model = runs.open(self._key, "model", job.model.label, self._parent(runs))
-        if not result.stands_for:  # A winner's settings differ from fold to fold.
-            runs.log(model, params=settings)
+        runs.log(model, params=of_model)
         run = runs.open(self._key, "fold", job.title, model)
         metrics = result.metrics | {f"val_{k}": v for k, v in result.val_metrics.items()}
-        params = settings | {"seed": fold.seed, "fold": fold.index}
+        params = settings | {"seed": fold.seed, "fold": fold.index, "won": result.stands_for}
         runs.log(run, params, metrics | {"best_epoch": result.best_epoch}, result.history)
         runs.end(run)
 
-    def _finish(self, summary: Mapping[str, Any], files: Sequence[AnyPath], runs: Runs) -> None:
-        parent = self._parent(runs)
-        for label, model in summary["models"].items():
-            metrics = {name: spread["mean"] for name, spread in model["metrics"].items()}
-            metrics |= {f"{name}_sd": spread["sd"] for name, spread in model["metrics"].items()}
-            run = runs.open(self._key, "model", label, parent)
-            runs.log(run, metrics=metrics)
-            runs.end(run)
-        config = summary["config"]
+    def _finish_model(
+        self, label: str, model: Mapping[str, Any], saved: Path | None, runs: Runs
+    ) -> None:
+        metrics = {f"val_{name}": each["mean"] for name, each in model["val_metrics"].items()}
+        for name, figure in model["metrics"].items():
+            low, high = figure["interval"] or (None, None)
+            metrics |= {name: figure["mean"], f"{name}_sd": figure["sd"]}
+            metrics |= {f"{name}_low": low, f"{name}_high": high}
+        run = runs.open(self._key, "model", label, self._parent(runs))
+        runs.log(run, metrics=metrics)
+        if saved:
+            runs.attach_model(run, saved)
+        runs.end(run)
+
+    def _finish(self, summary: Mapping[str, Any], runs: Runs) -> None:
+        parent, config = self._parent(runs), summary["config"]
         params = {k: v for k, v in config.items() if k not in ("models", "cluster")}
         slides = {"slides": summary["slides"], "slides_left_out": len(summary["left_out"])}
         runs.log(parent, params | {"version": summary["versions"]}, slides)
-        runs.attach(parent, config, files)
+        runs.attach(parent, config, self._config.output / "results")
+        runs.save_view(list(next(iter(summary["models"].values()))["metrics"]))
         runs.end(parent)
+
+
+def _settings(result: FoldResult, config: Config) -> dict[str, str]:
+    """All that can have changed this model, from the cohort on."""
+    job, sections = result.job, {"cohort", "task", "cv"}
+    if job.model.bag == "selected":
+        sections |= {"weak", "select"}
+    if config.cohort.slides or ("weak" in sections and config.weak and config.weak.patches):
+        sections |= {"tiling", "encoder"}
+    tree: dict[str, Any] = {"tiling": {"slide_mpp": config.tiling.slide_mpp}}
+    tree |= config.model_dump(mode="json", include=sections)
+    tree["model"] = job.model.model_dump(mode="json", exclude={"id", "train"})
+    return flat(tree | {"train": job.train.model_dump()})

@@ -10,7 +10,7 @@ import time
 import urllib.request
 from contextlib import ExitStack, contextmanager, suppress
 
-from gigamil.jobs.tracking_store import QUIET_MLFLOW
+from gigamil.jobs.tracking_store import QUIET_SERVER
 
 KEY, SECRET = "tester", "a-secret-for-the-test-store"
 
@@ -89,7 +89,7 @@ def mlflow_server(folder, port):
     folder.mkdir(exist_ok=True)
     command = [sys.executable, "-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}"]
     command += ["--workers=1", f"--backend-store-uri=sqlite:///{folder}/mlflow.db"]
-    quiet = os.environ | QUIET_MLFLOW | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    quiet = os.environ | QUIET_SERVER
     with process(command, folder / "log", cwd=folder, env=quiet) as server:
         await_answer(server, f"http://127.0.0.1:{port}/health", folder / "log")
         yield server

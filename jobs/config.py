@@ -155,8 +155,13 @@ def _parse(text: str | bytes, where: str) -> Any:
     try:
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{where}{line}: {error.problem}") from None
+        mark = error.problem_mark
+        line = f", line {mark.line + 1}" if mark else ""
+        # These look like spaces, and YAML often stumbles only a line later.
+        before = (mark.buffer or "")[: mark.pointer + 1] if mark else ""
+        unseen = re.search(r"(?m)(^ *|:|-)[\t\xa0]", before)
+        mend = "; use plain spaces in place of tabs and no-break spaces" if unseen else ""
+        raise InputError(f"{where}{line}: {error.problem}{mend}") from None
     except yaml.YAMLError:
         raise InputError(f"{where}: not UTF-8 text; save it as UTF-8") from None
 

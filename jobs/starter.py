@@ -27,8 +27,9 @@ def write_starter(folder: Path, table: Path, out: Path) -> None:
     if os.path.lexists(out):
         raise InputError(f"{out}: it is there already, and is kept; name another with --out")
     match, *rivals = find_matches(locate(folder), locate(table))
+    rows = {source: line for line, source in match.files.items()}.values()  # Repeats count once.
     columns = {
-        name: [match.table.cell(line, name) for line in match.files]
+        name: [match.table.cell(line, name) for line in rows]
         for name in nameable_columns(match.table)
     }
     draft = Draft()

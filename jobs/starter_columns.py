@@ -32,7 +32,7 @@ _ROLES = {
     "site": _any_of("site center centre hospital institution clinic lab tss"),
     "mpp": _any_of("mpp"),
 }
-_LABEL = _any_of("label labels class target y diagnosis subtype oncotree outcome")
+_LABEL = _any_of("labels class target y diagnosis subtype oncotree outcome")
 _POSITIVE = _any_of("1 + true yes pos positive tumor tumour cancer malignant metastasis mutated")
 _TIME = _any_of("time futime days months years survival follow followup duration")
 _NOT_FOLLOW_UP = _any_of("age birth smoked pack collection")
@@ -66,7 +66,8 @@ def guess_tasks(columns: Columns) -> list[Guess]:
     """The likeliest first."""
     survival = list(_survival_tasks(columns))
     taken = {name for guess in survival if guess.is_named for name in _columns_of(guess)}
-    classes = [_class_task(name, cells) for name, cells in columns.items() if name not in taken]
+    names = sorted(columns, key=lambda name: "label" not in _words(name))
+    classes = [_class_task(name, columns[name]) for name in names if name not in taken]
     return sorted([*filter(None, classes), *survival], key=lambda guess: not guess.is_named)
 
 
@@ -93,12 +94,14 @@ def _class_task(name: str, cells: list[Cell]) -> Guess | None:
     has_plus = any(cell.text == "+" for cell in cells)
     texts = [c.text for c in cells if not is_missing(c.text) or (has_plus and c.text == "-")]
     spellings, counts = commonest_spellings(texts), Counter(map(class_key, texts))
-    is_named = bool(_words(name) & _LABEL)
+    words = _words(name)
+    # A longer name, such as `age_at_diagnosis`, is of something else.
+    is_named = "label" in words or (bool(words & _LABEL) and len(words) <= 2)
     kept = sorted(key for key, count in counts.items() if count >= LEAST_SLIDES_A_CLASS)
-    if len(kept) < 2 and is_named:
-        kept = sorted(counts)
-    has_repeats = 2 * sum(counts[key] for key in kept) > len(texts)
-    if not (2 <= len(kept) <= MOST_CLASSES and (is_named or has_repeats)):
+    if len(kept) < 2 and is_named:  # Too thin to train on, so any other task comes first.
+        kept, is_named = sorted(counts), False
+    covers_most = 2 * sum(counts[key] for key in kept) > len(texts)
+    if not (2 <= len(kept) <= MOST_CLASSES and (is_named or covers_most)):
         return None
     settings: dict[str, str | list[str]] = {"type": "classification", "label": name}
     doubts = {}

@@ -45,7 +45,8 @@ def as_yaml(value: str | float | list[str]) -> str:
         return f"[{', '.join(map(as_yaml, value))}]"
     if not isinstance(value, str) or _PLAIN.fullmatch(value):
         return str(value)
-    return yaml.dump(value, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
+    as_typed = value.isprintable()  # Otherwise escaped, so that it outlasts being a comment.
+    return yaml.dump(value, default_style='"', allow_unicode=as_typed, width=sys.maxsize).strip()
 
 
 def printable(text: str) -> str:

@@ -25,7 +25,7 @@ from gigamil.jobs.tracking_view import opening_lines
 from gigamil.jobs.training_stage import FoldResult
 
 RETRY_SECONDS = 5
-CHOSEN_IN_EACH_FOLD = "best of each fold"
+CHOSEN_IN_EACH_FOLD = "fold's best"
 
 SaveModel = Callable[[AnyPath, Path], None]
 """Writes a folder under `models/` as an MLflow model, in a folder that does not exist yet."""

@@ -50,15 +50,16 @@ def test_the_printed_command_and_address_show_a_row_per_model(tmp_path, monkeypa
 
         def cell(label, column):
             named = page.get_by_role("row").filter(has=page.get_by_text(label, exact=True))
-            row = named.get_attribute("row-id")
-            return page.locator(f'[row-id="{row}"] [col-id$="{column}"]')
+            row = named.first.get_attribute("row-id")
+            return page.locator(f'[row-id="{row}"] [col-id$=".`{column}`"]')
 
         for label, model in summary["models"].items():
             figure = model["metrics"]["auc"]
-            shown = [float(cell(label, name).inner_text()) for name in ("auc", "_low", "_high")]
+            names = ("auc", "auc_low", "auc_high")
+            shown = [float(cell(label, name).inner_text()) for name in names]
             assert shown == approx([figure["mean"], *figure["interval"]], abs=1e-3)
         expect(cell("tod_mil.top_k_3", "select.top_k")).to_have_text("3")
-        expect(cell("tod_mil.best", "select.top_k")).to_have_text("best of each fold")
+        expect(cell("tod_mil.best", "select.top_k")).to_have_text("fold's best")
         expect(page.get_by_text("4 matching runs")).to_be_visible()
 
         page.get_by_role("link", name="dgr_mil", exact=True).click()

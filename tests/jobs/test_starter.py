@@ -137,3 +137,10 @@ def test_files_that_cannot_be_told_are_refused(start, tmp_path):
     with pytest.raises(InputError, match="no such file"):
         start(table=tmp_path / "absent.csv")
     assert not (tmp_path / "configs").exists()
+
+
+@pytest.mark.parametrize("text", ["cohort:\n\ttable: a.csv\n", "name:\xa0a\noutput: b\n"])
+def test_an_edit_with_odd_spaces_is_explained(tmp_path, text):
+    (tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(InputError, match=r"line 2: .*use plain spaces"):
+        load_config(tmp_path / "run.yaml")

@@ -34,7 +34,6 @@ def view_tags(metrics: Sequence[str], models: Sequence[Mapping[str, str]]) -> di
     columns += [f"metrics.`{name}`" for name in others]
     state = {"searchFilter": MODEL_ROWS, "orderByKey": columns[0], "orderByAsc": False}
     state |= {"selectedColumns": columns, "columnOrder": columns, "runsHiddenMode": "SHOW_ALL"}
-    state["columnWidths"] = {"attributes.`Run Name`": 280}
     view = {"name": "Models", "createdAt": int(1000 * time.time()), "state": json.dumps(state)}
     return {
         "mlflow.experimentKind": "custom_model_development",  # Or it opens on GenAI traces.

@@ -158,7 +158,7 @@ def _parse(text: str | bytes, where: str) -> Any:
         mark = error.problem_mark
         line = f", line {mark.line + 1}" if mark else ""
         # These look like spaces, and YAML often stumbles only a line later.
-        before = (mark.buffer or "")[: mark.pointer + 1] if mark else ""
+        before = (mark.buffer or "")[: (mark.pointer or 0) + 1] if mark else ""
         unseen = re.search(r"(?m)(^ *|:|-)[\t\xa0]", before)
         mend = "; use plain spaces in place of tabs and no-break spaces" if unseen else ""
         raise InputError(f"{where}{line}: {error.problem}{mend}") from None

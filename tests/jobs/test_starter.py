@@ -124,7 +124,7 @@ def test_slides_resolutions_are_sampled(start, tmp_path):
     (folder / "003.svs").write_text("cut short")
     config, _, doubts = start({"label": "01"}, folder="slides")
     assert (config.tiling.mpp, config.tiling.slide_mpp) == (1.0, None)
-    assert doubts == ["slide", "patient", "mpp", "slide_mpp", "slides"]
+    assert doubts == ["slide", "patient", "task", "mpp", "slide_mpp", "slides"]
     assert "1 at 0.25, 1 at 0.92" in (tmp_path / "configs" / "run.yaml").read_text()
 
 

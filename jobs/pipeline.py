@@ -94,7 +94,10 @@ def run_pipeline(config: Config, until: str) -> RunResult:
             console.print("Everything was stored already; nothing was computed.")
         console.print(f"Results: {folder}")
         if tracker and summary and finished:
-            tracker.finish(summary, [folder / name for name in RESULT_NAMES])
+            tracker.finish(summary)
+        if tracker:
+            console.print(tracker.how_to_open())
+        if finished:
             stack.close()  # Only now has a remote output got its MLflow database.
             finished.note()
     return RunResult(config.output, plan.left_out, meter.seconds, summary)

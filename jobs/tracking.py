@@ -75,7 +75,7 @@ class Tracker:
             of_model = settings | dict.fromkeys(swept, CHOSEN_IN_EACH_FOLD)
         self._send(partial(self._log_fold, result, settings, of_model))
 
-    def finish(self, summary: Mapping[str, Any], *_: object) -> None:
+    def finish(self, summary: Mapping[str, Any]) -> None:
         """Call it once `results/` and `models/` are whole."""
         for label, model in summary["models"].items():
             with tempfile.TemporaryDirectory() as scratch:

@@ -21,7 +21,7 @@ PLAIN_TRAINING = {
 BATCH_RANGE, EPOCH_STEPS, BATCH_TILES = (2, 8), 32, 20_000
 # Automatic patience lasts this many bags, within this range of epochs.
 PATIENCE_BAGS, PATIENCE_RANGE = 1500, (3, 20)
-SITE_SHIFT = 3.0
+SITE_SHIFT = 4.0
 
 
 def _or_auto(expected: str) -> WrapValidator:

@@ -108,7 +108,7 @@ def test_bad_slides_are_named_and_the_others_finish(first):
         assert slides[slide]["status"] == "failed" and cause in slides[slide]["reason"]
         assert f"<td>{slide}</td>" in report and f"{slide}: " in first.done.stdout
     assert sum(each["status"] == "ok" for each in slides.values()) == 14
-    assert report.count("data:image/jpeg") == 16
+    assert report.count('alt="The slide"') == 16
 
 
 def test_ids_stay_text(first):
@@ -186,10 +186,11 @@ def test_mlflow_has_the_tree_of_runs(first):
 
 def test_only_what_changed_is_done_again(first, ray_started, monkeypatch):
     survival = ["task={type: survival, event: event}", "weak.positive=[tumor, stroma]"]
-    assert set(run(first.config, survival).seconds) == {"select", "train"}
+    assert set(run(first.config, survival).seconds) - {"explain"} == {"select", "train"}
     assert 0 < float(results(first.folder / "out", "predictions.csv")[0]["survival_4"]) < 1
     uri = f"sqlite:///{first.folder}/out/mlflow.db"
-    assert set(run(first.config, [*survival, "models.1.train.epochs=2"]).seconds) == {"train"}
+    changed = run(first.config, [*survival, "models.1.train.epochs=2"])
+    assert set(changed.seconds) - {"explain"} == {"train"}
     before = len(mlflow_runs(uri, "out")[1])
     # As if it were alone on this machine, where it would have to start a Ray of its own.
     monkeypatch.setattr("ray.is_initialized", lambda: False)

@@ -13,7 +13,7 @@ import tifffile
 from gigamil.data.errors import SlideError
 from gigamil.data.features import read_bag
 from gigamil.distributed.cluster import Cluster
-from gigamil.jobs import dispatch, run
+from gigamil.jobs import run
 from gigamil.jobs.clean import clean
 from gigamil.models.mil import MODEL_CONFIGS, Sizes
 from gigamil.models.trained import judge, load_trained
@@ -56,7 +56,6 @@ def features(tmp_path, without_ray):
 
 @pytest.fixture
 def slides(tmp_path, without_ray, monkeypatch):
-    monkeypatch.setattr(dispatch, "run_pieces", Cluster.run)
     monkeypatch.delattr(Cluster, "start")
     config = slide_cohort(tmp_path, 8) | {"train": {"epochs": 1}, "name": f"</title>{MARKUP}"}
     config["weak"] |= {"method": "probe"}

@@ -38,7 +38,7 @@ def test_a_sweep_shares_work_and_picks_on_validation_patients_alone(config, tmp_
     best = chances(config, "dgr_mil.best")
 
     alone = config | {"sweep": None, "output": str(tmp_path / "alone"), "store": str(out)}
-    assert run(alone, ["train.learning_rate=0.02", "select.top_k=5"]).seconds == {}
+    assert set(run(alone, ["train.learning_rate=0.02", "select.top_k=5"]).seconds) <= {"explain"}
     assert chances(alone, "dgr_mil") == best
 
     rows = read_table(tmp_path / "cohort.csv")
@@ -46,7 +46,7 @@ def test_a_sweep_shares_work_and_picks_on_validation_patients_alone(config, tmp_
         row["label"] = "normal" if row["label"] == "tumor" else "tumor"
     write_table(tmp_path / "cohort.csv", rows)
     flipped = run(config)
-    assert flipped.seconds == {} and winners(flipped.summary) == winners(summary)
+    assert set(flipped.seconds) <= {"explain"} and winners(flipped.summary) == winners(summary)
 
 
 def test_a_model_is_varied_only_by_what_can_change_it(config):

@@ -5,7 +5,7 @@ from unittest.mock import Mock
 import torch
 
 from gigamil.distributed.cluster import Cluster
-from gigamil.jobs import training_stage
+from gigamil.jobs import dispatch, training_stage
 from gigamil.models.training import train_fold
 from support.folds import PlainEngine
 
@@ -20,6 +20,7 @@ def train_here(monkeypatch):
         yield Mock(epochs={}, finished=set(range(len(jobs))))
 
     monkeypatch.setattr(Cluster, "run", run)
+    monkeypatch.setattr(dispatch, "run_pieces", run)
     monkeypatch.setattr(Cluster, "require", lambda *_: 1)
     monkeypatch.setattr(training_stage, "train_folds", train)
 

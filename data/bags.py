@@ -34,9 +34,14 @@ class Selection:
     def key(self) -> str:
         return self.entry.key
 
-    def save(self, bag: Bag, indices: np.ndarray) -> None:
-        """`bag` holds the chosen tiles, and `indices` their places in the whole slide."""
+    def save(self, bag: Bag, indices: np.ndarray, dropped: np.ndarray | None = None) -> None:
+        """`bag` holds the chosen tiles, and `indices` their places in the whole slide.
+
+        `dropped` are the places of those that SP-LNPL rejected.
+        """
         chosen = {k: v for k, v in vars(bag).items() if isinstance(v, np.ndarray)}
+        if dropped is not None:
+            chosen["dropped"] = dropped.astype(np.int32)
         self.entry.commit(chosen | {"indices": indices}, tiles=len(indices))
 
     def load(self) -> Bag:

@@ -11,12 +11,11 @@ import numpy as np
 
 from gigamil.data.errors import SlideError, as_slide_error
 from gigamil.data.paths import AnyPath
+from gigamil.data.provenance import MPP_TIMES_MAGNIFICATION, Facts, facts_of
 from gigamil.data.store import writing
 
 MAX_BAG_TILES = 1_000_000
 MAX_BAG_VALUES = 2_000_000_000
-# TRIDENT records a magnification only, which it derives from the resolution in this way.
-MPP_TIMES_MAGNIFICATION = 10.0
 
 
 @dataclass(frozen=True)
@@ -32,6 +31,9 @@ class Bag:
     """Weak scores as log-odds."""
     span: float | None = None
     """A tile's side in level-0 pixels."""
+    origin: tuple[float, float] | None = None
+    """The level-0 corner of the scanned area, from which QuPath counts."""
+    facts: Facts | None = None
 
     def take(self, indices: np.ndarray) -> "Bag":
         rows = {k: v[indices] for k, v in vars(self).items() if isinstance(v, np.ndarray)}
@@ -56,7 +58,15 @@ def describe_bag(bag: Bag) -> dict[str, Any]:
             raise SlideError(f"its {name} hold NaN or infinite values; extract them again")
     tiles, width = bag.features.shape
     parts = [name for name, value in vars(bag).items() if value is not None]
-    return {"tiles": tiles, "width": width, "parts": parts}
+    return {"tiles": tiles, "width": width, "parts": parts, "facts": bag.facts or {}}
+
+
+def usual_step(places: np.ndarray) -> float:
+    """For files that give no tile size: tiles are taken to touch their neighbours in a row."""
+    across, down = np.diff(places, axis=0).T
+    steps = across[(down == 0) & (across > 0)]
+    steps = steps if len(steps) else down[down > 0]
+    return float(np.median(steps)) if len(steps) else 1.0
 
 
 def write_features(
@@ -100,21 +110,26 @@ def _read_hdf5(path: Path, mpp: float | None) -> Bag:
             raise SlideError(f"its file has no 'features' or 'feats', only {list(file)}")
         shape = _matrix_shape(file[name].shape)
         features = np.asarray(file[name][()], np.float32).reshape(shape)
-        if "coords" not in file:
-            return Bag(features)
-        coords, attributes = file["coords"][()], {**file.attrs, **file["coords"].attrs}
+        coords = file["coords"][()] if "coords" in file else None
+        attributes = {**file.attrs, **file[name].attrs, **file.get("coords", file).attrs}
+    bag = Bag(features, facts=facts_of(attributes, mpp))
+    if coords is None:
+        return bag
     if coords.shape[-2:] != (len(features), 2):
         raise SlideError(f"its {len(features)} tiles have coords of the shape {list(coords.shape)}")
     coords = coords.reshape(-1, 2)
     if "tile_size_um" in attributes or attributes.get("unit") in ("um", b"um"):
         if not mpp:
-            return Bag(features, microns=coords.astype(np.float32))
+            return replace(bag, microns=coords.astype(np.float32))
         span = float(attributes.get("tile_size_um", 0)) / mpp or None
-        return Bag(features, np.rint(coords / mpp), coords.astype(np.float32), span=span)
+        microns = coords.astype(np.float32)
+        return replace(bag, coords=np.rint(coords / mpp), microns=microns, span=span)
     mpp = attributes.get("slide_mpp") or mpp
     if not mpp and attributes.get("level0_magnification"):
         mpp = MPP_TIMES_MAGNIFICATION / float(attributes["level0_magnification"])
-    return _placed(Bag(features, span=attributes.get("patch_size_level0")), coords, mpp)
+    origin = tuple(attributes.get("scan_origin", ())) or None
+    bag = replace(bag, span=attributes.get("patch_size_level0"), origin=origin)
+    return _placed(bag, coords, mpp)
 
 
 def _read_tensor(path: Path, mpp: float | None) -> Bag:

@@ -18,7 +18,7 @@ MAX_GRID_CELLS = 10_000_000
 # A level may be this much coarser than asked: downsamples such as 2.0005 are really 2.
 LEVEL_SLACK = 1.02
 BLOCK_PIXELS = 2304
-_MEND_MPP = "give the true µm/px in tiling.slide_mpp, or per slide in the column cohort.mpp"
+MEND_MPP = "give the true µm/px in tiling.slide_mpp, or per slide in the column cohort.mpp"
 
 
 class TilingConfig(Settings):
@@ -48,6 +48,11 @@ class Grid:
     @property
     def span_level0(self) -> float:
         return self.span * self.downsample
+
+    @property
+    def origin(self) -> tuple[float, float]:
+        """The level-0 corner of the scanned area."""
+        return self.x * self.downsample, self.y * self.downsample
 
     @property
     def block(self) -> int:
@@ -96,5 +101,5 @@ def _recorded_mpp(recorded: tuple[float, float] | None, stand_in: float | None) 
     if stand_in:
         return stand_in
     if recorded:
-        raise SlideError(f"its resolution of {recorded[0]:.4g} µm/px cannot be right; {_MEND_MPP}")
-    raise SlideError(f"it records no resolution; {_MEND_MPP}")
+        raise SlideError(f"its resolution of {recorded[0]:.4g} µm/px cannot be right; {MEND_MPP}")
+    raise SlideError(f"it records no resolution; {MEND_MPP}")

@@ -2,13 +2,12 @@
 
 import io
 import tarfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,9 +17,13 @@ from gigamil.data.isolation import isolated
 from gigamil.data.paths import AnyPath, file_sizes
 from gigamil.data.slides.discovery import Source
 from gigamil.data.store import Entry, Store, digest, write_bytes, writing
-from gigamil.data.tiling import cut_tiles, survey_slide
+from gigamil.data.tiling import cut_tiles, photograph, survey_slide
+
+T = TypeVar("T")
 
 PICTURE_NAME = "tissue.jpg"
+# A process has one reader child, however many of its threads want tiles.
+_READER = threading.Lock()
 
 
 class Piecewise(Protocol):
@@ -84,8 +87,7 @@ class SlideTiles:
         return self.store.entry("tiles", pixels=self.pixels_key, piece=self.config.piece_tiles)
 
     def run_survey(self) -> None:
-        with self._file() as path:
-            survey = isolated(survey_slide, path, self.config, self.listed_mpp)
+        survey = self._read(survey_slide, self.config, self.listed_mpp)
         write_bytes(self.survey.folder / PICTURE_NAME, survey.picture)
         self.survey.commit({"cells": survey.cells}, grid=survey.grid, tiles=len(survey.cells))
 
@@ -119,12 +121,14 @@ class SlideTiles:
         _write_tar(self.tar_path(piece), keys, tiles, coords)
 
     def cut(self, indices: np.ndarray) -> list[bytes]:
-        with self._file() as path:
-            cells = _cells(self.survey)[indices]
-            return isolated(cut_tiles, path, self.grid(), cells, self.decoder)
+        return self._read(cut_tiles, self.grid(), _cells(self.survey)[indices], self.decoder)
 
-    def _file(self) -> AbstractContextManager[Path]:
-        return self.cache.file(self.identity, self.source.path, self.source.files)
+    def photograph(self, cell: int) -> np.ndarray:
+        return self._read(photograph, self.grid(), cell)
+
+    def _read(self, function: Callable[..., T], *arguments: Any) -> T:
+        with self.cache.file(self.identity, self.source.path, self.source.files) as path, _READER:
+            return isolated(function, path, *arguments)
 
     def has_piece(self, piece: int) -> bool:
         return self.tar_path(piece).exists()

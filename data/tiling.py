@@ -1,4 +1,4 @@
-"""The three things done to an open slide: inspect it, find its tissue, and cut its tiles."""
+"""What is done to an open slide: inspect it, find its tissue, picture it, and cut its tiles."""
 
 import math
 from dataclasses import dataclass
@@ -44,6 +44,12 @@ def survey_slide(path: Path, config: TilingConfig, listed_mpp: float | None) -> 
         columns = _cells_touched(x - grid.x, width, grid.span)
         kept[_cells_touched(y - grid.y, height, grid.span), columns] = False
     return Survey(grid, np.argwhere(kept)[:, ::-1], _picture(overview, kept))
+
+
+def photograph(path: Path, grid: Grid, cell: int) -> np.ndarray:
+    """The grid's area at `cell` pixels a tile."""
+    with open_slide(path) as slide:
+        return _overview(slide, grid, cell)
 
 
 def cut_tiles(path: Path, grid: Grid, cells: np.ndarray, device: str = "cpu") -> list[bytes]:

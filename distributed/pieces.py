@@ -10,11 +10,14 @@ from functools import partial
 
 from gigamil.distributed.background import polled
 from gigamil.distributed.cluster import POLL_SECONDS, Cluster, Outcomes
+from gigamil.distributed.threads import Threads
 from gigamil.distributed.worker import PieceWorker, Work, slide_failure
 
 
 def run_pieces(cluster: Cluster, works: Sequence[Work], gpu: bool) -> Outcomes:
     """Like `Cluster.run`, for work that is worth a warm worker."""
+    if isinstance(cluster, Threads):
+        return cluster.run(works, gpu)
     return cluster.despite_deaths(partial(_on_a_pool, cluster, gpu), works)
 
 

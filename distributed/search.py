@@ -10,6 +10,7 @@ import numpy as np
 
 from gigamil.data.errors import InputError
 from gigamil.distributed.cluster import Cluster, Outcomes
+from gigamil.distributed.threads import Threads
 from gigamil.distributed.worker import Failure, Needs, attempt, prepare_worker, slide_failure
 from gigamil.models.bank import Neighbours, Shard, merge
 from gigamil.models.scoring import Selecting, select_with_bank
@@ -61,7 +62,17 @@ def select_across_nodes(
     cluster: Cluster, bank: StoredBank, slides: Sequence[Selecting], room: int = HELD_BYTES
 ) -> Outcomes:
     """Gives each slide's index once its selection is stored."""
+    if isinstance(cluster, Threads):
+        return _select_here(cluster, bank, room, slides)
     return cluster.despite_deaths(partial(_select, cluster, bank, room), slides)
+
+
+def _select_here(
+    cluster: Threads, bank: StoredBank, room: int, slides: Sequence[Selecting]
+) -> Outcomes:
+    holder, median = Holder(bank, range(bank.shards), room, ()), bank.entry.record()["median"]
+    works = [partial(select_with_bank, [slide], holder.search, median) for slide in slides]
+    return cluster.run(works, gpu=True)
 
 
 def _select(cluster: Cluster, bank: StoredBank, room: int, slides: Sequence[Selecting]) -> Outcomes:

@@ -5,11 +5,11 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from gigamil.data.errors import InputError
-from gigamil.jobs import STAGES, run
+from gigamil.jobs import STAGES, predict, run
 
 OK, FAULT, BAD_INPUT, SLIDES_LEFT_OUT, INTERRUPTED = 0, 1, 2, 3, 130
 
@@ -64,6 +64,18 @@ def _parser() -> argparse.ArgumentParser:
     running.add_argument("--until", choices=STAGES[:-1], default=STAGES[-1], help="the last stage")
     running.set_defaults(command=_run)
 
+    predicting = commands.add_parser("predict", help="apply a saved model to new slides")
+    add = predicting.add_argument
+    add("model", metavar="MODEL", help="the folder models/MODEL of a run")
+    add("inputs", nargs="+", metavar="INPUT", help="slides, feature files or folders of them")
+    add("--out", required=True, metavar="DIR", help="a new folder, or an earlier prediction's")
+    add("--heatmaps", action="store_true", help="as pictures, and as GeoJSON for QuPath")
+    add("--slide-mpp", type=float, metavar="MPP", help="µm/px of inputs that record none")
+    add("--ray", action=argparse.BooleanOptionalAction, help="by default, for many inputs only")
+    add("--device", choices=("auto", "cpu", "cuda"), default="auto")
+    add("--cpus", type=int, metavar="N", help="cores to use on this machine; by default all")
+    predicting.set_defaults(command=_predict)
+
     init = commands.add_parser("init", help="write a starting config for your files")
     init.add_argument("folder", type=Path, metavar="FOLDER", help="of slides or feature files")
     init.add_argument("table", type=Path, metavar="TABLE", help="with a row per slide")
@@ -94,7 +106,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> int:
-    left_out = run(args.config, args.overrides, until=args.until).left_out
+    return _status(run(args.config, args.overrides, until=args.until).left_out)
+
+
+def _predict(args: argparse.Namespace) -> int:
+    options = {
+        name: vars(args)[name] for name in ("heatmaps", "slide_mpp", "ray", "device", "cpus")
+    }
+    return _status(predict(args.model, args.inputs, args.out, **options).left_out)
+
+
+def _status(left_out: Mapping[str, str]) -> int:
     # Kubernetes would take 3 for a failure, and run the job again.
     return SLIDES_LEFT_OUT if left_out and "RAY_JOB_CONFIG_JSON_ENV_VAR" not in os.environ else OK
 

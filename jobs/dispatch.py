@@ -10,6 +10,7 @@ from gigamil.data.paths import concurrently
 from gigamil.data.shards import Piecewise, run_and_finish
 from gigamil.distributed.cluster import Cluster, Outcomes
 from gigamil.distributed.pieces import run_pieces
+from gigamil.distributed.threads import Threads
 from gigamil.distributed.worker import Work
 from gigamil.jobs.plan import Plan
 from gigamil.jobs.terminal import Meter
@@ -41,7 +42,8 @@ class Dispatcher:
         left, sizes, works = sum(map(len, missing)), [], []
         workers = self.cluster.require(1, self.cluster.gpu_share(gpu)) if left else 1
         # Each node that gets a piece of a remote slide fetches all of it.
-        longest = LONGEST_RUN if isinstance(self.plan.config.cohort.slides, Path) else left
+        is_near = isinstance(self.plan.config.cohort.slides, Path)
+        longest = LONGEST_RUN if is_near or isinstance(self.cluster, Threads) else left
         for (slide, job), tiles in zip(passes, missing, strict=True):
             pieces = list(tiles)
             while pieces:

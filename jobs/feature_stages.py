@@ -95,7 +95,7 @@ def prepare_feature_files(dispatcher: Dispatcher, results: SlideResults) -> None
     dispatcher.per_slide("read", works)
     plan.descriptions |= plan.store.records(unread)
     results.tile_counts = {slide: each["tiles"] for slide, each in plan.descriptions.items()}
-    plan.drop_odd_widths()
+    plan.drop_misfits()
 
 
 def _describe(entry: Entry, file: FeatureFile) -> None:

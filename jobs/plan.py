@@ -117,7 +117,8 @@ class Plan:
         key = self.given_features(case).key
         return FeatureFile(key, case.source.path, self.feature_mpp(case), self.cache)
 
-    def drop_odd_widths(self) -> None:
+    def drop_misfits(self) -> None:
+        """Leaves out the feature files that cannot be used with the others."""
         widths = {s: self.descriptions[s]["width"] for s in self.cases if s in self.descriptions}
         for usual, _ in Counter(widths.values()).most_common(1):
             self.failed |= {

@@ -46,8 +46,8 @@ def make_plan(config: Config, until: str = "train", earlier: Sequence[Plan] = ()
     list them first.
     """
     store = Store(config.store or config.output)
-    _require_writable("output", config.output)
-    _require_writable("store", store.root)
+    require_writable("output", config.output)
+    require_writable("store", store.root)
     identities = earlier[0].identities if earlier else Identities(store.root / MEMORY_NAME)
     plan = Plan(config, until, store, identities)
     problems = Problems()
@@ -59,7 +59,7 @@ def make_plan(config: Config, until: str = "train", earlier: Sequence[Plan] = ()
             plan.contents, plan.grids, plan.failed = twin.contents, twin.grids, twin.failed
             plan.descriptions = dict(twin.descriptions)
         else:
-            _inspect_files(plan)
+            inspect_files(plan)
         if config.weak and plan.reaches("score"):
             with problems.gathering():
                 plan.weak = plan_weak(config.weak, config.task, plan.cohort, plan.identities)
@@ -78,7 +78,7 @@ def make_plan(config: Config, until: str = "train", earlier: Sequence[Plan] = ()
     return plan
 
 
-def _require_writable(setting: str, folder: AnyPath) -> None:
+def require_writable(setting: str, folder: AnyPath) -> None:
     if isinstance(folder, Path):
         nearest = next(path for path in (folder, *folder.parents) if path.exists())
         if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
@@ -118,7 +118,7 @@ def _find_encoders(plan: Plan) -> None:
         plan.backbone = find_encoder(backbone, plan.store, plan.identities)
 
 
-def _inspect_files(plan: Plan) -> None:
+def inspect_files(plan: Plan) -> None:
     """Of an object store's files the driver reads only what names them; workers check the rest."""
     folder, cases = plan.config.cohort.slides or plan.config.cohort.features, plan.cohort.cases
     assert folder
@@ -170,7 +170,7 @@ def _inspect_features(plan: Plan, unread: int) -> None:
                 unread -= max(file.path.stat().st_size, LEAST_BYTES_A_FILE)
             except SlideError as error:
                 plan.failed[slide] = str(error)
-    plan.drop_odd_widths()
+    plan.drop_misfits()
 
 
 def _split(plan: Plan) -> None:

@@ -1,9 +1,11 @@
 """The units of work between tiles and training bags. Each stores one result, and may be rerun."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from gigamil.data.bags import FeatureFile, Selection
 from gigamil.data.cache import Cache
 from gigamil.data.errors import SlideError
 from gigamil.data.features import Bag, check_bag_size, write_features
+from gigamil.data.grid import TilingConfig
 from gigamil.data.paths import AnyPath, remove_tree
 from gigamil.data.shards import SlideTiles, one_ahead, pieces_not_in
 from gigamil.data.store import Entry, read_arrays, write_arrays
@@ -18,16 +21,12 @@ from gigamil.models import weak
 from gigamil.models.bank import NOBODY
 from gigamil.models.encoder import Encoder, TileRunner, load_encoder
 from gigamil.models.hardware import Hardware
-from gigamil.models.sp_lnpl import (
-    Candidates,
-    Search,
-    SelectConfig,
-    select_by_bank,
-    select_key_instances,
-)
+from gigamil.models.sp_lnpl import Candidates, Search, SelectConfig, sift, sift_by_bank
 
 # A core takes minutes over a whole piece with a large network, while the others would stand idle.
 PART_TILES = {"cpu": 32, "cuda": 1 << 16}
+# The libraries change global settings while they build a network.
+_LOADING = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -47,13 +46,34 @@ class Network:
     def identity(self) -> list[object]:
         return [self.encoder.key, self.hardware.precision, self.classifier and self.classifier.key]
 
+    def attributes(self, tiling: TilingConfig) -> dict[str, Any]:
+        """What a feature file says of how it was made."""
+        return {
+            "tile_mpp": tiling.mpp,
+            "patch_size": tiling.size,
+            "encoder": self.encoder.record()["name"],
+            "encoder_key": self.encoder.key,
+        }
+
     def __call__(self, tiles: Sequence[bytes], decoder: str = "cpu") -> np.ndarray:
-        return _runner(self)(tiles, decoder)
+        idle = _idle_runners(self)
+        try:
+            runner = idle.pop()
+        except IndexError:
+            with _LOADING:
+                runner = _runner(self)
+        outputs = runner(tiles, decoder)
+        idle.append(runner)
+        return outputs
 
 
 @lru_cache(maxsize=1)
+def _idle_runners(network: Network) -> list[TileRunner]:
+    """Weights load once per worker. Threads cannot share a runner's buffers."""
+    return []
+
+
 def _runner(network: Network) -> TileRunner:
-    """Weights load once per worker."""
     encoder = network.load_encoder()
     if network.classifier is None:
         return TileRunner(encoder, network.hardware)
@@ -93,7 +113,7 @@ class NetworkPass:
         def read(part: int) -> list[bytes]:
             piece, place, indices = slices[part]
             # The worker with a piece's first part stores its tar; no other waits for that.
-            is_whole = place.start == 0 or self.tiles.has_piece(piece)
+            is_whole = (place.start == 0 and self.tiles.config.keep) or self.tiles.has_piece(piece)
             return whole(piece)[place] if is_whole else self.tiles.cut(indices)
 
         missing = [p for p in pieces if not (self.entry.exists() or self._part(p).exists())]
@@ -132,13 +152,10 @@ class NetworkPass:
             order, logits = map(np.concatenate, zip(*pieces, strict=True))
             self.entry.commit({"logits": logits[np.argsort(order)]})
             return
-        attributes = {
+        attributes = self.network.attributes(self.tiles.config) | {
             "slide_mpp": grid.slide_mpp,
-            "tile_mpp": self.tiles.config.mpp,
-            "patch_size": grid.size,
             "patch_size_level0": round(grid.span_level0),
-            "encoder": self.network.encoder.record()["name"],
-            "encoder_key": self.network.encoder.key,
+            "scan_origin": grid.origin,
         }
         width = write_features(self.entry.folder / self.file_name, pieces, coords, attributes)
         check_bag_size(len(coords), width)
@@ -173,7 +190,9 @@ class ScoredSlide:
         return [self.features.key, self.scores and self.scores.key, self.is_positive]
 
     def load(self) -> Bag:
-        bag = self.features.load()
+        return self.scored(self.features.load())
+
+    def scored(self, bag: Bag) -> Bag:
         if not self.scores:
             return bag
         logits = self.scores.arrays()["logits"]
@@ -189,10 +208,10 @@ class Selecting:
     """The patient's number in the bank."""
 
     def __call__(self) -> None:
-        bag, settings = self.slide.load(), self.config.model_dump(exclude={"bank_size"})
+        bag = self.slide.load()
         assert bag.scores is not None
-        chosen = select_key_instances(bag.features, bag.scores, **settings)
-        Selection(self.entry).save(bag.take(chosen), chosen)
+        chosen, dropped = sift(bag.features, bag.scores, self.config)
+        Selection(self.entry).save(bag.take(chosen), chosen, dropped)
 
 
 def select_with_bank(jobs: Sequence[Selecting], search: Search, median: float) -> None:
@@ -204,6 +223,6 @@ def select_with_bank(jobs: Sequence[Selecting], search: Search, median: float) -
         best = Candidates.of(bag.features, bag.scores, config.top_k, job.patient)
         bags.append((bag.take(best.tiles), best.tiles))
         candidates.append(Candidates(np.arange(len(best.tiles)), bags[-1][0].features, job.patient))
-    places = select_by_bank(candidates, search, median, config)
-    for job, (bag, tiles), chosen in zip(jobs, bags, places, strict=True):
-        Selection(job.entry).save(bag.take(chosen), tiles[chosen])
+    places = sift_by_bank(candidates, search, median, config)
+    for job, (bag, tiles), (chosen, dropped) in zip(jobs, bags, places, strict=True):
+        Selection(job.entry).save(bag.take(chosen), tiles[chosen], tiles[dropped])

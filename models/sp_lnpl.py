@@ -44,6 +44,13 @@ class Candidates(NamedTuple):
         return cls(best, features[best], patient)
 
 
+class Sifted(NamedTuple):
+    chosen: np.ndarray
+    """Best first."""
+    dropped: np.ndarray
+    """The tiles that the rule looked at and rejected. Some may still fill up `chosen`."""
+
+
 Search = Callable[[np.ndarray, np.ndarray, int], Neighbours]
 """From queries, their patients and a count to their nearest tiles in a bank."""
 
@@ -65,32 +72,38 @@ def select_key_instances(
     config = SelectConfig.model_validate(
         {"rule": rule, "top_k": top_k, "super_patch": super_patch, "roi_threshold": roi_threshold}
     )
-    features, scores = _checked(features, scores)
     if (rule == "cohort") != (bank is not None):
         raise ValueError("the cohort rule needs a bank, and no other rule takes one")
     if bank is not None:
-        rows, theirs = _checked(*bank)
+        (features, scores), (rows, theirs) = _checked(features, scores), _checked(*bank)
         if rows.shape[1] != features.shape[1] or not len(rows):
             raise ValueError(f"a bank of {rows.shape} does not fit features of {features.shape}")
         shard = Shard(rows, theirs, np.zeros(len(rows), int))
         slide = Candidates.of(features, scores, top_k, NOBODY)
         return select_by_bank([slide], shard.search, lower_median(theirs), config)[0]
+    return sift(features, scores, config).chosen
+
+
+def sift(features: np.ndarray, scores: np.ndarray, config: SelectConfig) -> Sifted:
+    """The rules that need only the slide."""
+    (features, scores), top_k = _checked(features, scores), config.top_k
     ranking = np.argsort(-scores, kind="stable")
-    if rule == "plain" or len(scores) <= top_k:
-        return ranking[:top_k]
+    if config.rule == "plain" or len(scores) <= top_k:
+        return Sifted(ranking[:top_k], ranking[:0])
     is_roi = scores > lower_median(scores)
-    survives = np.zeros(len(scores), bool)
-    if rule == "partition":
-        for group in _partition(features, super_patch):
-            survives[group] = is_roi[group].mean() > roi_threshold
+    survives, asked = np.zeros(len(scores), bool), len(scores)
+    if config.rule == "partition":
+        for group in _partition(features, config.super_patch):
+            survives[group] = is_roi[group].mean() > config.roi_threshold
     else:
-        found = 0
-        for tile, group in _neighbourhoods(features, ranking, super_patch):
-            survives[tile] = is_roi[group].mean() > roi_threshold
-            found += survives[tile]
+        found = asked = 0
+        for tile, group in _neighbourhoods(features, ranking, config.super_patch):
+            survives[tile] = is_roi[group].mean() > config.roi_threshold
+            found, asked = found + survives[tile], asked + 1
             if found == top_k:
                 break
-    return best_with_survivors_first(ranking, survives, top_k)
+    dropped = ranking[:asked][~survives[ranking[:asked]]]
+    return Sifted(best_with_survivors_first(ranking, survives, top_k), dropped)
 
 
 def _checked(features: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,14 +120,21 @@ def _checked(features: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.n
 def select_by_bank(
     slides: Sequence[Candidates], search: Search, median: float, config: SelectConfig
 ) -> list[np.ndarray]:
+    return [each.chosen for each in sift_by_bank(slides, search, median, config)]
+
+
+def sift_by_bank(
+    slides: Sequence[Candidates], search: Search, median: float, config: SelectConfig
+) -> list[Sifted]:
     """The `cohort` rule, in rounds that ask only about slides which still lack survivors."""
     top_k, step = config.top_k, 2 * config.top_k
-    survives = [np.zeros(len(slide.tiles), bool) for slide in slides]
+    # A row for the tiles that survive, and one for those that are dropped.
+    fates = [np.zeros((2, len(slide.tiles)), bool) for slide in slides]
     for start in range(0, CANDIDATES_PER_PLACE * top_k, step):
         asking = [
-            (slide.features[start : start + step], slide.patient, theirs[start : start + step])
-            for slide, theirs in zip(slides, survives, strict=True)
-            if len(theirs) > max(start, top_k) and theirs.sum() < top_k
+            (slide.features[start : start + step], slide.patient, theirs[:, start : start + step])
+            for slide, theirs in zip(slides, fates, strict=True)
+            if len(slide.tiles) > max(start, top_k) and theirs[0].sum() < top_k
         ]
         if not asking:
             break
@@ -124,10 +144,10 @@ def select_by_bank(
         real = np.isfinite(found.distances)
         shares = (real & (found.scores > median)).sum(axis=1) / real.sum(axis=1).clip(1)
         for verdict, share in zip(verdicts, np.split(shares, np.cumsum(sizes)), strict=False):
-            verdict[:] = share > config.roi_threshold
+            verdict[:] = share > config.roi_threshold, share <= config.roi_threshold
     return [
-        slide.tiles[best_with_survivors_first(np.arange(len(theirs)), theirs, top_k)]
-        for slide, theirs in zip(slides, survives, strict=True)
+        Sifted(tiles[best_with_survivors_first(np.arange(len(tiles)), kept, top_k)], tiles[dropped])
+        for (tiles, *_), (kept, dropped) in zip(slides, fates, strict=True)
     ]
 
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -14,6 +15,8 @@ from gigamil.data.cohort import Case
 from gigamil.data.outcomes import Outcome, SurvivalConfig, TaskConfig
 from gigamil.models import metrics, reliability
 from gigamil.models.forecasts import ClassForecast, Forecast, SurvivalForecast
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,14 @@ class Task(ABC):
     @abstractmethod
     def rows(self, scored: Scored) -> list[dict[str, Any]]:
         """The task's columns of predictions.csv."""
+
+    @abstractmethod
+    def predictions(self, logits: np.ndarray, calibration: Mapping[str, Any]) -> list[Row]:
+        """One fold's, for slides whose outcome is not known."""
+
+    @abstractmethod
+    def combined(self, folds: Sequence[Row]) -> Row:
+        """The ensemble of several folds' `predictions` for one slide, and their spread."""
 
     @abstractmethod
     def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
@@ -112,11 +123,28 @@ class Classification(Task):
         return functional.cross_entropy(logits_BC, targets_BT[:, 0], reduction="none")
 
     def rows(self, scored: Scored) -> list[dict[str, Any]]:
-        names = [f"prob_{name}" for name in self.classes]
         return [
-            {"label": case.outcome.label, **dict(zip(names, row, strict=True))}
-            for case, row in zip(scored.cases, self._unpack(scored)[1].tolist(), strict=True)
+            {"label": case.outcome.label} | self._named("prob", row)
+            for case, row in zip(scored.cases, _chances(scored.logits), strict=True)
         ]
+
+    def predictions(self, logits: np.ndarray, calibration: Mapping[str, Any]) -> list[Row]:
+        return [self._called(row, calibration["threshold"]) for row in _chances(logits)]
+
+    def combined(self, folds: Sequence[Row]) -> Row:
+        chances = np.array([[fold[f"prob_{name}"] for name in self.classes] for fold in folds])
+        threshold = fmean(fold["threshold"] for fold in folds) if self.outputs == 2 else None
+        row = self._called(chances.mean(axis=0), threshold)
+        agreement = fmean(fold["predicted"] == row["predicted"] for fold in folds)
+        return row | self._named("sd", _spread(chances)) | {"agreement": agreement}
+
+    def _called(self, chances: np.ndarray, threshold: float | None) -> Row:
+        (call,) = metrics.calls(chances[None], threshold)
+        row = self._named("prob", chances) | {"predicted": self.classes[call]}
+        return row if threshold is None else row | {"threshold": threshold}
+
+    def _named(self, prefix: str, values: np.ndarray) -> Row:
+        return {f"{prefix}_{c}": v for c, v in zip(self.classes, values.tolist(), strict=True)}
 
     def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
         if self.outputs > 2:
@@ -147,7 +175,7 @@ class Classification(Task):
 
     def _unpack(self, scored: Scored) -> tuple[np.ndarray, np.ndarray]:
         labels = np.array([self.group(case.outcome) for case in scored.cases])
-        return labels, torch.tensor(scored.logits).double().softmax(dim=1).numpy()
+        return labels, _chances(scored.logits)
 
 
 @dataclass(frozen=True)
@@ -187,10 +215,25 @@ class Survival(Task):
 
     def rows(self, scored: Scored) -> list[dict[str, Any]]:
         return [
-            {"time": case.outcome.time, "event": int(case.outcome.event or 0), "risk": -sum(curve)}
+            {"time": case.outcome.time, "event": int(case.outcome.event or 0)} | row
+            for case, row in zip(scored.cases, self._risks(scored.logits), strict=True)
+        ]
+
+    def predictions(self, logits: np.ndarray, calibration: Mapping[str, Any]) -> list[Row]:
+        rows = self._risks(logits)
+        ranks = _ranks(np.array([row["risk"] for row in rows]), calibration).tolist()
+        return [{"rank": rank} | row for rank, row in zip(ranks, rows, strict=True)]
+
+    def combined(self, folds: Sequence[Row]) -> Row:
+        ranks = np.array([fold["rank"] for fold in folds])
+        return {"risk": ranks.mean().item(), "sd_risk": _spread(ranks).item()}
+
+    def _risks(self, logits: np.ndarray) -> list[Row]:
+        return [
+            {"risk": -sum(curve)}
             | {f"survival_{j}": chance for j, chance in enumerate(curve, 1)}
             | {f"survival_time_{j}": end for j, end in enumerate(self.bin_ends, 1)}
-            for case, curve in zip(scored.cases, _curves(scored).tolist(), strict=True)
+            for curve in _curves(logits).tolist()
         ]
 
     def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
@@ -205,11 +248,10 @@ class Survival(Task):
     def forecast(self, scored: Scored, train: Scored, calibration: Mapping[str, Any]) -> Forecast:
         slides = {case.patient_id: case.slide_id for case in scored.cases}
         rows = np.array([slides[patient] for patient in sorted(slides)])
-        (outcomes, curves), known = _patients(scored), np.array(calibration["training_risks"])
+        outcomes, curves = _patients(scored)
         risks = -curves.sum(axis=1)
-        lower = np.searchsorted(known, risks, "left") + np.searchsorted(known, risks, "right")
         terms = metrics.survival_terms(outcomes, curves, self.bin_ends, _patients(train)[0])
-        return SurvivalForecast(rows, outcomes, risks, lower / (2 * len(known)), *terms)
+        return SurvivalForecast(rows, outcomes, risks, _ranks(risks, calibration), *terms)
 
     @classmethod
     def reliability(cls, folds: Sequence[tuple[Self, Scored]]) -> dict[str, Any]:
@@ -232,8 +274,23 @@ class Survival(Task):
         return happened - survived
 
 
-def _curves(scored: Scored) -> np.ndarray:
-    return torch.tensor(-scored.logits).double().sigmoid().cumprod(dim=1).numpy()
+def _chances(logits: np.ndarray) -> np.ndarray:
+    return torch.tensor(logits).double().softmax(dim=1).numpy()
+
+
+def _spread(by_fold: np.ndarray) -> np.ndarray:
+    return by_fold.std(axis=0, ddof=min(1, len(by_fold) - 1))
+
+
+def _ranks(risks: np.ndarray, calibration: Mapping[str, Any]) -> np.ndarray:
+    """The share of the fold's training patients with a lower risk; ties count half."""
+    known = np.array(calibration["training_risks"])
+    lower = np.searchsorted(known, risks, "left") + np.searchsorted(known, risks, "right")
+    return lower / (2 * len(known))
+
+
+def _curves(logits: np.ndarray) -> np.ndarray:
+    return torch.tensor(-logits).double().sigmoid().cumprod(dim=1).numpy()
 
 
 def _patients(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
@@ -241,7 +298,7 @@ def _patients(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
     ids = [case.patient_id for case in scored.cases]
     _, first, owner = np.unique(ids, return_index=True, return_inverse=True)
     curves = np.zeros((len(first), scored.logits.shape[1]))
-    np.add.at(curves, owner, _curves(scored))
+    np.add.at(curves, owner, _curves(scored.logits))
     outcomes = [(scored.cases[i].outcome.event, scored.cases[i].outcome.time) for i in first]
     fields = [("event", bool), ("time", float)]
     return np.array(outcomes, fields), curves / np.bincount(owner)[:, None]

@@ -1,6 +1,7 @@
 """Finds the slides in a folder. One slide may be many files."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pydicom
@@ -21,9 +22,15 @@ class Source:
 
 
 def index_slides(folder: AnyPath) -> NameIndex[Source]:
+    named = name_sources(list_files(folder, SLIDE_SUFFIXES, "cohort.slides"))
+    return NameIndex((f"{folder.name}/{name_below(path, folder)}", s) for path, s in named)
+
+
+def name_sources(paths: Iterable[AnyPath]) -> list[tuple[AnyPath, Source]]:
+    """Each source under every path that names it: for DICOM, its files and then its folder."""
     named: list[tuple[AnyPath, Source]] = []
     dicoms: dict[AnyPath, list[AnyPath]] = defaultdict(list)
-    for path in list_files(folder, SLIDE_SUFFIXES, "cohort.slides"):
+    for path in paths:
         if path.suffix.lower() == ".dcm":
             dicoms[path.parent].append(path)
         elif path.suffix.lower() == ".mrxs":
@@ -36,7 +43,7 @@ def index_slides(folder: AnyPath) -> NameIndex[Source]:
         series, unreadable = _dicom_series(files)
         named += [(path, source) for source in series + unreadable for path in source.files]
         named += [(parent, source) for source in series or unreadable[:1]]
-    return NameIndex((f"{folder.name}/{name_below(path, folder)}", s) for path, s in named)
+    return named
 
 
 def _dicom_series(files: list[AnyPath]) -> tuple[list[Source], list[Source]]:

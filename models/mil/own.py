@@ -3,7 +3,7 @@
 import traceback
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import field_validator
 
@@ -28,7 +28,11 @@ def own_config(name: str, folder: Path) -> type[ModelConfig]:
             f"no module '{module}' in {folder.resolve()} or on Python's path; put "
             f"{module.replace('.', '/')}.py beside the config, or install its package"
         )
-    return _carrying(code, name)
+    return carrying(code, name)
+
+
+def code_of(config: ModelConfig) -> OwnCode | None:
+    return getattr(type(config), "own_code", None)
 
 
 def _users_class(code: OwnCode, name: str) -> Any:
@@ -56,10 +60,12 @@ def _users_class(code: OwnCode, name: str) -> Any:
 
 
 @cache
-def _carrying(code: OwnCode, path: str) -> type[ModelConfig]:
+def carrying(code: OwnCode, path: str) -> type[ModelConfig]:
+    """The config class `MODULE:CLASS` of this code, which is run."""
     users: Any = _users_class(code, path)
 
     class OwnConfig(users):
+        own_code: ClassVar[OwnCode] = code
         name: str = path
         source_hash: str = code.digest
         """In every dump, and so in the key of a fold and in a saved model."""
@@ -78,4 +84,4 @@ def _carrying(code: OwnCode, path: str) -> type[ModelConfig]:
 
 
 def _blank(code: OwnCode, name: str) -> ModelConfig:
-    return object.__new__(_carrying(code, name))
+    return object.__new__(carrying(code, name))

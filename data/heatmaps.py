@@ -19,9 +19,9 @@ from gigamil.data.store import write_bytes, writing
 
 PICTURE_SIDE, LARGEST_TILE = 1600, 64
 LEGEND_WIDTH, LEGEND_HEIGHT, MARGIN, BAR_WIDTH = 800, 116, 12, 400
-OPACITY, BLANK_TILE = 0.55, 215
+OPACITY, BLANK_TILE = 0.6, 215
 # RGB, from blue to red.
-COLOURS = cv2.applyColorMap(np.arange(16, 240, dtype=np.uint8), cv2.COLORMAP_TURBO)[:, 0, ::-1]
+COLOURS = cv2.applyColorMap(np.arange(16, 240, dtype="u1")[None], cv2.COLORMAP_TURBO)[0, :, ::-1]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,9 @@ class Canvas:
     def painted(self, heatmap: Heatmap) -> np.ndarray:
         shown = np.ones(len(self.boxes), bool) if heatmap.shown is None else heatmap.shown
         colours = heatmap.colours().take(self._tile_at, axis=0, mode="clip")
-        blended = cv2.addWeighted(colours, OPACITY, self.pixels, 1 - OPACITY, 0)
+        # Over the stain's own pink, a colour would not be that of the legend.
+        grey = cv2.cvtColor(cv2.cvtColor(self.pixels, cv2.COLOR_RGB2GRAY), cv2.COLOR_GRAY2RGB)
+        blended = cv2.addWeighted(colours, OPACITY, grey, 1 - OPACITY, 0)
         mask = np.append(shown, False)[self._tile_at]
         return cv2.copyTo(blended, mask.view(np.uint8), self.pixels.copy())
 
@@ -104,7 +106,7 @@ def write_picture(path: AnyPath, canvas: Canvas, heatmap: Heatmap, heading: str)
     low, high = heatmap.limits
     for share, anchor in ((0, "la"), (0.5, "ma"), (1, "ra")):
         place = MARGIN + share * BAR_WIDTH, height + 86
-        pen.text(place, f"{low + share * (high - low):.4g}", "black", font, anchor)
+        pen.text(place, f"{low + share * (high - low):.3g}", "black", font, anchor)
     encoded = io.BytesIO()
     picture.save(encoded, "JPEG", quality=90, subsampling=0)
     write_bytes(path, encoded.getvalue())

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 # TRIDENT records a magnification only, which it derives from the resolution in this way.
@@ -25,24 +26,30 @@ _WORDING = {
 
 def facts_of(attributes: Mapping[str, Any], slide_mpp: float | None = None) -> Facts:
     """From the HDF5 attributes that gigamil, TRIDENT, STAMP and CLAM write."""
-    pixels, mpp = attributes.get("patch_size"), attributes.get("tile_mpp")
-    if magnification := attributes.get("target_magnification"):
-        mpp = MPP_TIMES_MAGNIFICATION / float(magnification)
-    microns = pixels and mpp and float(pixels) * float(mpp)
-    if pixels and not mpp and slide_mpp and attributes.get("patch_level") == 0:
+
+    def number(name: str) -> float:
+        value = attributes.get(name)
+        return float(value) if isinstance(value, Real) and math.isfinite(value) else 0
+
+    def text(name: str) -> str:
+        value = attributes.get(name)
+        value = value.decode(errors="replace") if isinstance(value, bytes) else value
+        return value if isinstance(value, str) else ""
+
+    pixels, mpp = number("patch_size"), number("tile_mpp")
+    if magnification := number("target_magnification"):
+        mpp = MPP_TIMES_MAGNIFICATION / magnification
+    microns = pixels * mpp
+    if slide_mpp and not mpp and "patch_level" in attributes and not number("patch_level"):
         # CLAM resizes its tiles afterwards, so 512 px at 40× are as good as 256 px at 20×.
-        pixels, microns = None, float(pixels) * slide_mpp
-    names = {
+        pixels, microns = 0, pixels * slide_mpp
+    facts: Facts = {
         # STAMP may append a hash of its own code.
-        "encoder": _text(attributes.get("encoder"))
-        or re.sub(r"-[0-9a-f]{8}$", "", _text(attributes.get("extractor"))),
-        "encoder_key": _text(attributes.get("encoder_key")),
+        "encoder": text("encoder") or re.sub(r"-[0-9a-f]{8}$", "", text("extractor")),
+        "encoder_key": text("encoder_key"),
+        "tile_microns": round(microns or number("tile_size_um"), 1),
+        "tile_pixels": pixels or number("tile_size_px"),
     }
-    sizes = {
-        "tile_microns": round(float(microns or attributes.get("tile_size_um", 0)), 1),
-        "tile_pixels": float(pixels or attributes.get("tile_size_px", 0)),
-    }
-    facts: dict[str, str | float] = {**names, **sizes}
     return {name: value for name, value in facts.items() if value}
 
 
@@ -68,7 +75,3 @@ def _agree(name: str, one: str | float, other: str | float) -> bool:
     if name == "tile_microns":
         return math.isclose(float(one), float(other), rel_tol=MICRONS_SLACK)
     return one == other
-
-
-def _text(value: Any) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value or "")

@@ -48,7 +48,7 @@ def export_model(
         }
 
     code = _write_code(folder, job.model)
-    tree = {
+    tree: dict[str, Any] = {
         "task": config.task.type,
         "model": job.model.model_dump() | {"train": job.train},
         "code": code,

@@ -36,7 +36,7 @@ from gigamil.models.trained import stored_verdict
 Given = str | PathLike[str] | AnyPath
 # Up to this many bytes of input, Ray's start-up would be much of the time.
 FEW_SLIDE_BYTES, FEW_FEATURE_BYTES = 100_000_000, 1_000_000_000
-MOST_ROWS_SHOWN = 20
+MOST_ROWS_SHOWN, WIDEST_TABLE = 20, 1000
 
 
 @dataclass(frozen=True)
@@ -197,14 +197,22 @@ def _write_predictions(plan: PredictionPlan, works: Sequence[FoldWork]) -> list[
 
 
 def _print(console: Console, plan: PredictionPlan, rows: Sequence[Row]) -> None:
-    table = Table(*rows[0], box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow = "fold"
+    names = [name for name in rows[0] if not name.startswith("sd_")]
+    table = Table(*names, box=None, pad_edge=False)
     for row in rows[:MOST_ROWS_SHOWN]:
-        table.add_row(*(f"{v:.3f}" if isinstance(v, float) else v for v in row.values()))
-    console.print("", table, sep="\n")
+        table.add_row(*(_cell(row, name) for name in names))
+    console.print(f"\n{plan.saved.config.label}, mean ± sd over its folds")
+    console.width = WIDEST_TABLE  # Or long ids would be cut short.
+    console.print(table)
     if len(rows) > MOST_ROWS_SHOWN:
         console.print(f"and {len(rows) - MOST_ROWS_SHOWN:,} more")
     console.print("", *plan.cohort.notes, sep="\n")
     print_left_out(console, plan)
     console.print(f"Results: {plan.config.output}")
+
+
+def _cell(row: Row, name: str) -> str:
+    value, spread = row[name], row.get(f"sd_{name.removeprefix('prob_')}")
+    if isinstance(value, str):
+        return value
+    return f"{value:.3f}" if spread is None else f"{value:.3f} ± {spread:.3f}"

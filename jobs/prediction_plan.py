@@ -92,9 +92,9 @@ def plan_prediction(
     folder = next((path for path in paths if not isinstance(path, Path)), paths[0]).parent
     tiling = (description.tiling or TilingConfig()).model_dump()
     tiling |= {"slide_mpp": slide_mpp, "keep": False}
-    precision = "auto"
+    precision, hardware = "auto", cluster.hardware  # Asking also checks --device.
     if has_slides:
-        precision, tiling["decoder"], cohort.notes = settle(description, cluster.hardware)
+        precision, tiling["decoder"], cohort.notes = settle(description, hardware)
     tree = {
         "output": out,
         "cohort": {"table": out / SLIDES, "slides" if has_slides else "features": folder},

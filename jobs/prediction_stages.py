@@ -104,7 +104,8 @@ def _judge(
             entry = plan.store.entry("scores", of=bag.key, model=work.fold.weights, placed=placed)
             work.judgings[slide] = Judging(bag, saved.config, sizes, weights, placed, device, entry)
     jobs = _undone(dispatcher, (work.judgings for work in works))
-    dispatcher.per_slide("predict", jobs, gpu=True)
+    outcomes = dispatcher.cluster.run([job for _, job in jobs], gpu=True)
+    dispatcher.follow("predict", "bags", [(slide, 1) for slide, _ in jobs], outcomes)
 
 
 def _undone(dispatcher: Dispatcher, jobs: Iterable[Mapping[str, Job]]) -> list[tuple[str, Job]]:

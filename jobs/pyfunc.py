@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import threading
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from gigamil.models.saved import INDEX_NAME, read_description
 
 FOLDER_NAME = "model"
 PINNED = ("gigamil", "mlflow", "torch", "timm", "transformers")
+# A server calls from many threads, and one prediction uses every core.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 def save_pyfunc(model_folder: AnyPath, destination: Path) -> None:
@@ -53,7 +56,7 @@ class Predictor:
         import pandas as pd
 
         paths, slide_mpp = np.ravel(model_input).tolist(), (params or {}).get("slide_mpp") or None
-        with tempfile.TemporaryDirectory() as out:
+        with _ONE_AT_A_TIME, tempfile.TemporaryDirectory() as out:
             found = predict(self.folder, paths, out, slide_mpp=slide_mpp, ray=False, quiet=True)
         if found.left_out:
             raise InputError(*(f"{slide}: {reason}" for slide, reason in found.left_out.items()))

@@ -58,7 +58,7 @@ class Drawing:
         for fold, (judging, tiles) in enumerate(zip(self.judgings, read, strict=True)):
             attention_FN[fold, tiles] = len(tiles) * stored_verdict(judging.entry).attention_QN[0]
             read_FN[fold, tiles] = True
-        shown = read_FN.any(axis=0)
+        shown = read_FN.max(axis=0)
         yield _attention("attention", f"Attention, {mean}", attention_FN.mean(axis=0), shown)
         if isinstance(self.judgings[0].config, DGRMILConfig):
             yield from self._global_vectors(read[0], read_FN[0])

@@ -1,6 +1,7 @@
 """A saved model: what its `model.json` holds, and its folder checked and opened."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,7 +124,7 @@ def read_description(folder: AnyPath) -> Description:
 
 def _not_a_model(folder: AnyPath) -> str:
     for parent in (folder / "models", folder, folder.parent):
-        inside = parent.iterdir() if parent.is_dir() else []
+        inside: Iterable[AnyPath] = parent.iterdir() if parent.is_dir() else []
         if models := sorted(str(each) for each in inside if _has_index(each)):
             return f"{folder} is not a model's folder; name one of {some_of(models, 20)}"
     what = f"has no {INDEX_NAME}" if folder.exists() else "does not exist"

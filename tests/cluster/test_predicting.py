@@ -10,7 +10,7 @@ from gigamil.data.annotations import read_annotations
 from gigamil.data.synthetic import draw_slide
 from gigamil.jobs import predict
 from support import formats
-from support.cohorts import SMALL_DGR, SMALL_TOD, read_table, slide_cohort, upload
+from support.cohorts import SMALL_TOD, read_table, slide_cohort, upload
 from support.nodes import GIGAMIL
 from support.predicting import BRISK, largest_gap, measured_tiles, train_and_move
 
@@ -45,24 +45,24 @@ def test_the_heat_lies_on_the_known_tumour(shared, tmp_path):
     config = {
         "cohort": {"table": str(cohort / "cohort.csv"), "slides": str(cohort / "slides")},
         "task": {"type": "classification", "positive": "tumor"},
-        "tiling": {"size": 128},
+        "tiling": {"size": 64, "mpp": 1},
         "weak": patches | {"method": "probe"},
         "select": {"top_k": 8, "super_patch": 4},
-        "models": [SMALL_TOD, SMALL_DGR],
+        "models": [SMALL_TOD, {"name": "abmil", "width": 32}],
         "cv": {"folds": 2},
         "train": BRISK | {"epochs": 20, "learning_rate": 0.002},
     }
     trained = train_and_move(config, tmp_path, ["cohort.split=split"])
     tested = sorted({row["slide_id"] for row in trained.rows if row["label"] == "tumor"})
     slides, out = [cohort / "slides" / f"{slide}.svs" for slide in tested], tmp_path / "new"
-    for model in ("dgr_mil", "tod_mil"):
+    for model in ("abmil", "tod_mil"):
         predict(trained.models / model, slides, out, heatmaps=True)
         for slide in tested:
             (outline,) = read_annotations(cohort / "annotations" / f"{slide}.geojson")
             boxes, maps = measured_tiles(out / "heatmaps" / slide)
             tiles = shapely.box(*boxes.T)
             share = shapely.area(shapely.intersection(tiles, outline.geometry)) / tiles[0].area
-            for name in (name for name in maps if not name.startswith("global")):
-                ratio = np.average(share, weights=maps[name]) / share.mean()
-                print(model, slide, name, ratio, share.mean())
-                assert ratio > 0, (model, slide, name)
+            for name, heat in maps.items():
+                # Even heat would give 1, and heat on the tumour alone about 10.
+                gain = np.average(share, weights=heat) / share.mean()
+                assert gain > (2 if model == "tod_mil" else 1.5), (model, slide, name)

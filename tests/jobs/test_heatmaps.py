@@ -1,6 +1,5 @@
 """Heat lies where it belongs, in the pictures and in QuPath's coordinates."""
 
-import json
 import time
 
 import h5py
@@ -10,12 +9,16 @@ import shapely
 from PIL import Image
 
 from gigamil.data.annotations import read_annotations
+from gigamil.data.features import Bag
 from gigamil.data.heatmaps import LEGEND_HEIGHT, Canvas, Heatmap, write_geojson, write_picture
 from gigamil.data.jpeg import resize
 from gigamil.data.synthetic import draw_texture
 from gigamil.jobs import predict
 from gigamil.models.bank import NOBODY, Shard
+from gigamil.models.saved import open_model
 from gigamil.models.sp_lnpl import Candidates, SelectConfig, sift, sift_by_bank
+from gigamil.models.trained import judge, load_trained
+from gigamil.models.weak import log_odds, probe_logits
 from support import formats
 from support.cohorts import SMALL_DGR, SMALL_TOD, read_table, slide_cohort
 from support.predicting import measured_tiles, train_and_move
@@ -81,6 +84,11 @@ def test_a_marker_in_a_corner(models, tmp_path, rng, write, mpp, width, height, 
     backdrop = resize(pixels[: cells[1] * span, : cells[0] * span], *(64 * cells).tolist())
     assert tinted(folder, backdrop) == pytest.approx(marker, abs=1)
 
+    picture = np.asarray(Image.open(folder / "weak_score.jpg"), int)[:-LEGEND_HEIGHT]
+    centres = picture[32::64, 32 : backdrop.shape[1] : 64].reshape(-1, 3)
+    warmth = centres[:, 0] - centres[:, 2]
+    assert (warmth[maps["selected"] == 1] > 50).all() and np.median(warmth) < -50
+
     features = read_table(tmp_path / "out" / "slides.csv")[0]["features"]
     predict(models / "tod_mil", features, tmp_path / "blank", heatmaps=True)
     again = tmp_path / "blank" / "heatmaps" / "a"
@@ -89,12 +97,14 @@ def test_a_marker_in_a_corner(models, tmp_path, rng, write, mpp, width, height, 
 
 
 def test_global_vectors_are_one_folds_and_missing_places_are_told(models, tmp_path, rng):
-    width = json.loads((models / "dgr_mil" / "model.json").read_text())["sizes"]["features"]
+    saved = open_model(models / "dgr_mil")
+    sizes, first = saved.description.sizes, saved.description.folds[0]
+    features = rng.normal(size=(9, sizes.features)).astype("f4")
     for name in ("pixels", "microns", "nowhere"):
         with h5py.File(tmp_path / f"{name}.h5", "w") as file:
-            file["features"] = rng.normal(size=(9, width))
+            file["features"] = features
             if name != "nowhere":
-                file["coords"] = 300 * np.argwhere(np.ones((3, 3))) + 1000
+                file["coords"] = 300 * np.argwhere(np.ones((3, 3)))[:, ::-1] + 1000
                 file.attrs["unit"] = "um" if name == "microns" else "px"
     found = predict(models / "dgr_mil", tmp_path, tmp_path / "out", heatmaps=True)
     assert len(found.rows) == 3
@@ -103,8 +113,15 @@ def test_global_vectors_are_one_folds_and_missing_places_are_told(models, tmp_pa
     boxes, maps = measured_tiles(folder / "pixels")
     assert boxes[1].tolist() == [1300, 1000, 1600, 1300]
     vectors = [maps[f"global_vector_{number}_seed_0_fold_0"] for number in range(1, 6)]
-    assert len({tuple(each) for each in vectors}) == 5
-    assert np.sum(vectors, axis=1) == pytest.approx(4, abs=1e-3)
+    model, chosen = (
+        load_trained(saved.config, sizes, saved.folder / first.weights),
+        maps["selected"] > 0,
+    )
+    logits = probe_logits(features, saved.entry(first.weak).arrays())
+    order = np.argsort(-log_odds(logits, np.array(first.weak_is_positive)))
+    tiles = order[chosen[order]]
+    expected = 4 * judge(model, Bag(features[tiles])).attention_QN[1:]
+    assert np.array(vectors)[:, tiles] == pytest.approx(expected, abs=1e-3)
     assert {path.name for path in (folder / "microns").iterdir()} == {f"{m}.jpg" for m in maps}
     assert not (folder / "nowhere").exists()
 

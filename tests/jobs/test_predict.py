@@ -65,7 +65,7 @@ def _no_ray(monkeypatch):
     ],
 )
 def test_slides_get_their_cross_validated_probabilities(tmp_path, overrides):
-    config = slide_cohort(tmp_path, 8) | {"train": BRISK, "tiling": {"size": 96}}
+    config = slide_cohort(tmp_path, 8) | {"train": BRISK, "tiling": {"size": 64, "mpp": 0.8}}
     trained = train_and_move(config, tmp_path, overrides)
     shutil.rmtree(tmp_path / "patches")
     Path(config["encoder"]["weights"]).unlink()

@@ -93,7 +93,7 @@ def test_each_slide_is_found_once_however_it_is_named(tmp_path, rng):
     ("training", "new", "mpps", "reason"),
     [
         (TRIDENT, STAMP, (None, None), None),
-        (TRIDENT, {}, (None, None), None),
+        (TRIDENT, {"patch_size": np.array([512, 512]), "encoder": 7}, (None, None), None),
         (TRIDENT, TRIDENT | {"encoder": b"conch"}, (None, None), "'conch', and .* 'uni_v1'"),
         (TRIDENT, TRIDENT | {"target_magnification": 10}, (None, None), "256 µm, and .* 128 µm"),
         (STAMP, STAMP | {"tile_size_px": 224}, (None, None), "224 px, and .* 256 px"),

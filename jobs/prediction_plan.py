@@ -46,8 +46,8 @@ class PredictionPlan(Plan):
         return reasons
 
     def drop_misfits(self) -> None:
-        for slide in self.cases.keys() & self.descriptions.keys():
-            if reason := _unfit(self.saved, self.descriptions[slide]):
+        for slide, file in self.descriptions.items():
+            if reason := _unfit(self.saved, file):
                 self.failed[slide] = reason
 
     def check_remaining(self) -> None:

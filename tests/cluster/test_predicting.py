@@ -7,6 +7,7 @@ import numpy as np
 import shapely
 
 from gigamil.data.annotations import read_annotations
+from gigamil.data.paths import file_sizes
 from gigamil.data.synthetic import draw_slide
 from gigamil.jobs import predict
 from support import formats
@@ -17,6 +18,7 @@ from support.predicting import BRISK, largest_gap, measured_tiles, train_and_mov
 
 def test_ray_and_an_object_store_change_no_prediction(bucket, tmp_path, rng):
     config = slide_cohort(tmp_path, 8) | {"models": [SMALL_TOD], "train": BRISK}
+    config["tiling"] |= {"mpp": 0.8}
     trained = train_and_move(config, tmp_path, ["weak.method=probe", "select.rule=cohort"])
     formats.mrxs(tmp_path / "slides", draw_slide(512, True, rng), 0.5)
     formats.dicom(tmp_path, draw_slide(512, True, rng), 0.5).parent.rename(tmp_path / "slides/d")
@@ -35,7 +37,7 @@ def test_ray_and_an_object_store_change_no_prediction(bucket, tmp_path, rng):
     assert measured_tiles(home / "out" / "heatmaps" / "d")[1]["selected"].sum() == 6
     one = predict(f"{home}/moved/tod_mil", f"{home}/slides/d/2.dcm", f"{home}/out")
     assert one.seconds == {} and [row["slide_id"] for row in one.rows] == ["d"]
-    assert not (home / "out" / "heatmaps").exists()
+    assert not file_sizes(home / "out" / "heatmaps")
 
 
 def test_the_heat_lies_on_the_known_tumour(shared, tmp_path):

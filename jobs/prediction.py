@@ -30,7 +30,7 @@ from gigamil.jobs.results import slide_rows, write_csv
 from gigamil.jobs.terminal import Meter, chatter_to, plain_console
 from gigamil.models.drawing import Drawing
 from gigamil.models.saved import open_model
-from gigamil.models.tasks import Row
+from gigamil.models.task_base import Row
 from gigamil.models.trained import stored_verdict
 
 Given = str | PathLike[str] | AnyPath

@@ -1,9 +1,9 @@
-"""The one interface of tasks. A task is fitted on a fold's training patients."""
+"""Classification and survival."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from statistics import fmean
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -14,69 +14,7 @@ from gigamil.data.cohort import Case
 from gigamil.data.outcomes import Outcome, SurvivalConfig, TaskConfig
 from gigamil.models import metrics, reliability
 from gigamil.models.forecasts import ClassForecast, Forecast, SurvivalForecast
-
-
-@dataclass(frozen=True)
-class Scored:
-    """Some slides, and a model's logits for them."""
-
-    cases: Sequence[Case]
-    logits: np.ndarray
-
-
-class Task(ABC):
-    headline: ClassVar[tuple[str, ...]]
-    """The metrics that it makes sense to average over folds, the main one first."""
-    per_site: ClassVar[tuple[str, ...]]
-
-    @property
-    @abstractmethod
-    def outputs(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def groups(self) -> int: ...
-
-    @abstractmethod
-    def target(self, outcome: Outcome) -> tuple[int, ...]: ...
-
-    @abstractmethod
-    def group(self, outcome: Outcome) -> int:
-        """The bag's class, for models that keep something per class; -1 for none."""
-
-    @abstractmethod
-    def loss(self, logits_BC: Tensor, targets_BT: Tensor) -> Tensor:
-        """One value a bag."""
-
-    @abstractmethod
-    def rows(self, scored: Scored) -> list[dict[str, Any]]:
-        """The task's columns of predictions.csv."""
-
-    @abstractmethod
-    def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
-        """What `metrics` needs of a trained model, taken without the test patients."""
-
-    @abstractmethod
-    def metrics(
-        self, scored: Scored, train: Scored, calibration: Mapping[str, Any]
-    ) -> dict[str, float | None]: ...
-
-    @abstractmethod
-    def forecast(self, scored: Scored, train: Scored, calibration: Mapping[str, Any]) -> Forecast:
-        """What `metrics` measures, in the form that is resampled and ensembled."""
-
-    @classmethod
-    @abstractmethod
-    def reliability(cls, folds: Sequence[tuple[Self, Scored]]) -> dict[str, Any]:
-        """The calibration of these folds' predictions, pooled."""
-
-    @abstractmethod
-    def tally(self, outcome: Outcome) -> np.ndarray:
-        """Counts that add up over a group of patients."""
-
-    @abstractmethod
-    def logits_of(self, tally: np.ndarray) -> np.ndarray:
-        """The logits that predict a group's own rates."""
+from gigamil.models.task_base import Row, Scored, Task
 
 
 def fit_task(config: TaskConfig, classes: tuple[str, ...], training: Sequence[Case]) -> Task:
@@ -112,11 +50,28 @@ class Classification(Task):
         return functional.cross_entropy(logits_BC, targets_BT[:, 0], reduction="none")
 
     def rows(self, scored: Scored) -> list[dict[str, Any]]:
-        names = [f"prob_{name}" for name in self.classes]
         return [
-            {"label": case.outcome.label, **dict(zip(names, row, strict=True))}
-            for case, row in zip(scored.cases, self._unpack(scored)[1].tolist(), strict=True)
+            {"label": case.outcome.label} | self._named("prob", row)
+            for case, row in zip(scored.cases, _chances(scored.logits), strict=True)
         ]
+
+    def predictions(self, logits: np.ndarray, calibration: Mapping[str, Any]) -> list[Row]:
+        return [self._called(row, calibration["threshold"]) for row in _chances(logits)]
+
+    def combined(self, folds: Sequence[Row]) -> Row:
+        chances = np.array([[fold[f"prob_{name}"] for name in self.classes] for fold in folds])
+        threshold = fmean(fold["threshold"] for fold in folds) if self.outputs == 2 else None
+        row = self._called(chances.mean(axis=0), threshold)
+        agreement = fmean(fold["predicted"] == row["predicted"] for fold in folds)
+        return row | self._named("sd", _spread(chances)) | {"agreement": agreement}
+
+    def _called(self, chances: np.ndarray, threshold: float | None) -> Row:
+        (call,) = metrics.calls(chances[None], threshold)
+        row = self._named("prob", chances) | {"predicted": self.classes[call]}
+        return row if threshold is None else row | {"threshold": threshold}
+
+    def _named(self, prefix: str, values: np.ndarray) -> Row:
+        return {f"{prefix}_{c}": v for c, v in zip(self.classes, values.tolist(), strict=True)}
 
     def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
         if self.outputs > 2:
@@ -147,7 +102,7 @@ class Classification(Task):
 
     def _unpack(self, scored: Scored) -> tuple[np.ndarray, np.ndarray]:
         labels = np.array([self.group(case.outcome) for case in scored.cases])
-        return labels, torch.tensor(scored.logits).double().softmax(dim=1).numpy()
+        return labels, _chances(scored.logits)
 
 
 @dataclass(frozen=True)
@@ -187,10 +142,25 @@ class Survival(Task):
 
     def rows(self, scored: Scored) -> list[dict[str, Any]]:
         return [
-            {"time": case.outcome.time, "event": int(case.outcome.event or 0), "risk": -sum(curve)}
+            {"time": case.outcome.time, "event": int(case.outcome.event or 0)} | row
+            for case, row in zip(scored.cases, self._risks(scored.logits), strict=True)
+        ]
+
+    def predictions(self, logits: np.ndarray, calibration: Mapping[str, Any]) -> list[Row]:
+        rows = self._risks(logits)
+        ranks = _ranks(np.array([row["risk"] for row in rows]), calibration).tolist()
+        return [{"rank": rank} | row for rank, row in zip(ranks, rows, strict=True)]
+
+    def combined(self, folds: Sequence[Row]) -> Row:
+        ranks = np.array([fold["rank"] for fold in folds])
+        return {"risk": ranks.mean().item(), "sd_risk": _spread(ranks).item()}
+
+    def _risks(self, logits: np.ndarray) -> list[Row]:
+        return [
+            {"risk": -sum(curve)}
             | {f"survival_{j}": chance for j, chance in enumerate(curve, 1)}
             | {f"survival_time_{j}": end for j, end in enumerate(self.bin_ends, 1)}
-            for case, curve in zip(scored.cases, _curves(scored).tolist(), strict=True)
+            for curve in _curves(logits).tolist()
         ]
 
     def calibrate(self, train: Scored, val: Scored) -> dict[str, Any]:
@@ -205,11 +175,10 @@ class Survival(Task):
     def forecast(self, scored: Scored, train: Scored, calibration: Mapping[str, Any]) -> Forecast:
         slides = {case.patient_id: case.slide_id for case in scored.cases}
         rows = np.array([slides[patient] for patient in sorted(slides)])
-        (outcomes, curves), known = _patients(scored), np.array(calibration["training_risks"])
+        outcomes, curves = _patients(scored)
         risks = -curves.sum(axis=1)
-        lower = np.searchsorted(known, risks, "left") + np.searchsorted(known, risks, "right")
         terms = metrics.survival_terms(outcomes, curves, self.bin_ends, _patients(train)[0])
-        return SurvivalForecast(rows, outcomes, risks, lower / (2 * len(known)), *terms)
+        return SurvivalForecast(rows, outcomes, risks, _ranks(risks, calibration), *terms)
 
     @classmethod
     def reliability(cls, folds: Sequence[tuple[Self, Scored]]) -> dict[str, Any]:
@@ -232,8 +201,23 @@ class Survival(Task):
         return happened - survived
 
 
-def _curves(scored: Scored) -> np.ndarray:
-    return torch.tensor(-scored.logits).double().sigmoid().cumprod(dim=1).numpy()
+def _chances(logits: np.ndarray) -> np.ndarray:
+    return torch.tensor(logits).double().softmax(dim=1).numpy()
+
+
+def _spread(by_fold: np.ndarray) -> np.ndarray:
+    return by_fold.std(axis=0, ddof=min(1, len(by_fold) - 1))
+
+
+def _ranks(risks: np.ndarray, calibration: Mapping[str, Any]) -> np.ndarray:
+    """The share of the fold's training patients with a lower risk; ties count half."""
+    known = np.array(calibration["training_risks"])
+    lower = np.searchsorted(known, risks, "left") + np.searchsorted(known, risks, "right")
+    return lower / (2 * len(known))
+
+
+def _curves(logits: np.ndarray) -> np.ndarray:
+    return torch.tensor(-logits).double().sigmoid().cumprod(dim=1).numpy()
 
 
 def _patients(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
@@ -241,7 +225,7 @@ def _patients(scored: Scored) -> tuple[np.ndarray, np.ndarray]:
     ids = [case.patient_id for case in scored.cases]
     _, first, owner = np.unique(ids, return_index=True, return_inverse=True)
     curves = np.zeros((len(first), scored.logits.shape[1]))
-    np.add.at(curves, owner, _curves(scored))
+    np.add.at(curves, owner, _curves(scored.logits))
     outcomes = [(scored.cases[i].outcome.event, scored.cases[i].outcome.time) for i in first]
     fields = [("event", bool), ("time", float)]
     return np.array(outcomes, fields), curves / np.bincount(owner)[:, None]

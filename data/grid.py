@@ -23,12 +23,19 @@ MEND_MPP = "give the true µm/px in tiling.slide_mpp, or per slide in the column
 
 class TilingConfig(Settings):
     mpp: float = Field(0.5, gt=0, le=PLAUSIBLE_MPP[1])
+    """A tile's µm/px."""
     size: int = Field(224, ge=32, le=2048)
+    """A tile's side in pixels."""
     slide_mpp: float | None = Field(None, ge=PLAUSIBLE_MPP[0], le=PLAUSIBLE_MPP[1])
+    """For slides and feature files that record no plausible resolution."""
     min_tissue: float = Field(0.25, gt=0, le=1)
+    """The share of a tile that must be tissue."""
     piece_tiles: int = Field(256, ge=1, le=8192)
+    """Tiles in a tar, roughly."""
     keep: bool = True
+    """With false, tiles are cut when needed, and only `--until tile` stores tars."""
     decoder: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where slides and tiles are decoded."""
 
 
 @dataclass(frozen=True)

@@ -17,22 +17,26 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 PATIENCE_SECONDS = 3600
-_child: subprocess.Popen[bytes] | None = None
+Child = subprocess.Popen[bytes]
+# One for each thread that has been reading at the same time.
+_idle: list[Child] = []
 
 
 def isolated(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """`function(...)` in this process's one reader child, which stays alive between calls."""
+    """`function(...)` in a reader child, which stays alive between calls."""
     request = pickle.dumps((function, args, kwargs))
     # Twice, since the first death may be the doing of an earlier slide or of the system.
-    for _ in range(2):
+    for fresh in (False, True):
+        child = _start() if fresh else _take()
         try:
-            failed, answer = _ask(request)
+            failed, answer = _ask(child, request)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
-            status = _stop()
+            status = _stop(child)
             continue
         except BaseException:
-            _stop()
+            _stop(child)
             raise
+        _idle.append(child)
         if failed:
             raise answer
         return answer
@@ -40,35 +44,44 @@ def isolated(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     raise SlideError(f"it crashed its reader ({how}); copy or export the file again")
 
 
-def _ask(request: bytes) -> tuple[bool, Any]:
-    global _child
-    if _child is None:
-        _child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-        )
-    assert _child.stdin and _child.stdout
-    _child.stdin.write(request)
-    _child.stdin.flush()
+def _take() -> Child:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _start()
+
+
+def _start() -> Child:
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+    )
+
+
+def _ask(child: Child, request: bytes) -> tuple[bool, Any]:
+    assert child.stdin and child.stdout
+    child.stdin.write(request)
+    child.stdin.flush()
     with selectors.DefaultSelector() as selector:
-        selector.register(_child.stdout, selectors.EVENT_READ)
+        selector.register(child.stdout, selectors.EVENT_READ)
         if not selector.select(PATIENCE_SECONDS):
             raise SlideError(f"its reader gave no answer in {PATIENCE_SECONDS} s; export it again")
-    return pickle.load(_child.stdout)
+    return pickle.load(child.stdout)
 
 
-@atexit.register
-def _stop() -> int:
-    global _child
-    child, _child = _child, None
-    if child is None:
-        return 0
+def _stop(child: Child) -> int:
     child.kill()
     child.communicate()
     return child.returncode
+
+
+@atexit.register
+def _stop_idle() -> None:
+    while _idle:
+        _stop(_idle.pop())
 
 
 def _serve() -> None:

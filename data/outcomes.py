@@ -32,9 +32,13 @@ class NoOutcome(Exception):
 
 class ClassificationConfig(Settings):
     type: Literal["classification"]
+    """Two classes or more."""
     label: str = "label"
+    """The column of classes."""
     positive: str | None = None
+    """The positive class. By default the last by alphabet."""
     classes: Names | None = None
+    """The classes to keep. By default all."""
 
     def columns(self) -> dict[str, str]:
         return {self.label: "task.label"}
@@ -85,10 +89,15 @@ def _has_plus(table: Table, column: str) -> bool:
 
 class SurvivalConfig(Settings):
     type: Literal["survival"]
+    """The time to an event."""
     time: Names = Field(("time",), min_length=1)
+    """The column of times, or a list of columns."""
     event: str | None = None
+    """The column where 1 is an event. Give this or `censored`."""
     censored: str | None = None
+    """The column where 1 is censored."""
     bins: int = Field(4, ge=2, le=100)
+    """Time bins."""
 
     @model_validator(mode="after")
     def _one_status_column(self) -> Self:

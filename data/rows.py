@@ -23,16 +23,27 @@ _TCGA_PATIENT = re.compile(r"TCGA-[0-9A-Z]{2}-[0-9A-Z]{4}(?![0-9A-Z])", re.IGNOR
 
 class CohortConfig(Settings):
     table: Location
+    """A row per slide."""
     patients: Location | None = None
+    """A second table, with a row per patient."""
     sheet: str | None = None
+    """The sheet, where several of a workbook fit."""
     slides: Location | None = None
+    """The folder of slides. Give this or `features`."""
     features: Location | None = None
+    """The folder of feature files."""
     slide: str | None = None
+    """The column of slide ids. By default one with a customary name."""
     patient: str | None = None
+    """The same for patient ids."""
     split: str | None = None
+    """The column whose `test` rows are a fixed test set."""
     site: str | None = None
+    """The column of sites, for `cv.hold_out`, `train.site_shift` and the per-site metrics."""
     mpp: str | None = None
+    """The column with a slide's µm/px, which overrides its file."""
     max_failed: float = Field(0.25, ge=0, le=1)
+    """The share of slides that may fail before training is refused."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

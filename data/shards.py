@@ -2,7 +2,6 @@
 
 import io
 import tarfile
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from gigamil.data.tiling import cut_tiles, photograph, survey_slide
 T = TypeVar("T")
 
 PICTURE_NAME = "tissue.jpg"
-# A process has one reader child, however many of its threads want tiles.
-_READER = threading.Lock()
 
 
 class Piecewise(Protocol):
@@ -127,7 +124,7 @@ class SlideTiles:
         return self._read(photograph, self.grid(), cell)
 
     def _read(self, function: Callable[..., T], *arguments: Any) -> T:
-        with self.cache.file(self.identity, self.source.path, self.source.files) as path, _READER:
+        with self.cache.file(self.identity, self.source.path, self.source.files) as path:
             return isolated(function, path, *arguments)
 
     def has_piece(self, piece: int) -> bool:

@@ -19,9 +19,13 @@ VALIDATION_ONE_IN = 5
 
 class CVConfig(Settings):
     folds: int = Field(4, ge=2, le=1000)
+    """Stratified by class or event."""
     seeds: tuple[Annotated[int, Field(ge=0)], ...] = Field((0,), min_length=1)
+    """Each seed runs all folds."""
     splits: Location | None = None
+    """A folder of given splits, in place of `folds`."""
     hold_out: Literal["patient", "site"] = "patient"
+    """What is never on both sides of a split."""
 
     @model_validator(mode="after")
     def _distinct_seeds(self) -> Self:

@@ -19,18 +19,32 @@ MIN_COVER = 0.5
 
 class WeakConfig(Settings):
     patches: Location | None = None
+    """The folder of class folders. Give this or `annotations`."""
     annotations: Location | None = None
+    """The folder of annotation files."""
     test_annotations: Location | None = None
+    """With `patches`: annotation files that only measure the selection."""
     positive: Names = Field(min_length=1)
+    """The classes whose probability is a tile's score."""
     method: Literal["finetune", "probe"] = "finetune"
+    """Train a network, or fit a linear layer on the features."""
     mpp: float | None = Field(None, ge=PLAUSIBLE_MPP[0], le=PLAUSIBLE_MPP[1])
+    """The patches' µm/px; required with `patches`."""
     table: Location | None = None
+    """Ties patches to this cohort's slides or patients."""
     per_class: int = Field(2800, ge=1, le=100_000)
+    """Annotated tiles drawn for each of positive and negative."""
     exclude: Names = ("negative", "exclusion", "exclude", "_2")
+    """Outlines with these names are holes in the positive ones."""
     negative_slides: Names | None = None
+    """Labels whose slides have no positive tissue. By default, with `task.positive` and two
+    classes, the other one."""
     exhaustive: bool = False
+    """Whether tissue outside an annotated slide's positive outlines is negative."""
     backbone: str = "resnet18.tv_in1k"
+    """For `finetune`. If it is `encoder.name`, `encoder.weights` serves for it too."""
     epochs: int = Field(5, ge=1)
+    """For `finetune`."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:

@@ -51,8 +51,11 @@ Memory = Annotated[str, AfterValidator(_memory)]
 
 class Pod(Settings):
     cpus: int = Field(2, ge=1, le=4096)
+    """Of a pod."""
     memory: Memory = "16Gi"
+    """Of a pod, with its `/dev/shm`."""
     node_selector: dict[LabelKey, LabelValue] = Field(default_factory=dict)
+    """Labels that its node must have."""
     tolerate: Annotated[tuple[LabelKey, ...], BeforeValidator(_one_or_more)] = ()
     """The keys of taints."""
 
@@ -61,7 +64,9 @@ class Workers(Pod):
     cpus: int = Field(8, ge=1, le=4096)
     memory: Memory = "32Gi"
     min: int = Field(0, ge=0)
+    """Pods at least."""
     max: int = Field(4, ge=0, le=10_000)
+    """Pods at most; 0 leaves the group out."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -72,12 +77,16 @@ class Workers(Pod):
 
 class GPUWorkers(Workers):
     gpus: int = Field(1, ge=1, le=64)
+    """Of a pod."""
 
 
 class Volume(Settings):
     claim: Name
+    """An existing claim. Every pod mounts it, so it must allow many nodes."""
     path: str
+    """Where it is mounted."""
     read_only: bool = False
+    """For inputs."""
 
     @field_validator("path")
     @classmethod
@@ -93,27 +102,42 @@ class Volume(Settings):
 
 class ClusterConfig(Settings):
     cpus: int | None = Field(None, ge=1)
+    """Cores for a private Ray. By default all."""
     workers_per_gpu: int = Field(4, ge=1, le=64)
+    """Workers that share a GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` looks at the nodes there are, so a cluster that scales GPUs from zero needs `cuda`."""
     wait_minutes: float = Field(20, gt=0)
-    """For an autoscaler to bring a worker that fits."""
+    """How long to wait for an autoscaler when no worker fits."""
     cache_gb: float = Field(20, gt=0)
     """Each node's disk for copies of slides and features from an object store."""
 
     # The rest shapes the manifest of `gigamil k8s`.
     namespace: Namespace = "gigamil"
+    """The network policies hold only where `infra/namespace` was applied."""
     head: Pod = Pod()
+    """The pod of the driver."""
     cpu_workers: Workers = Workers()
+    """An autoscaling group."""
     gpu_workers: GPUWorkers = GPUWorkers()
+    """Another, which tolerates `nvidia.com/gpu`. `device: cpu` leaves it out."""
     volumes: tuple[Volume, ...] = ()
+    """A list."""
     secrets: Names = ("object-store",)
+    """Secrets whose keys become variables in every pod, such as `HF_TOKEN`. The default one need
+    not exist."""
     env: dict[Variable, str] = Field(default_factory=dict)
+    """Variables that are not secret."""
     pull_secrets: Names = ()
+    """For a private registry."""
     service_account: Name | None = None
+    """An existing account for the pods."""
     user: int = Field(1000, ge=1, lt=2**31)
+    """The id that the pods run as."""
     group: int = Field(1000, ge=1, lt=2**31)
+    """The same. Kubernetes may give a writable volume's files to it."""
     retries: int = Field(2, ge=0, le=100)
+    """How often a failed run is started again."""
 
     @field_validator("volumes")
     @classmethod

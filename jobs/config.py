@@ -36,7 +36,9 @@ from gigamil.models.sp_lnpl import SelectConfig
 
 class TrackingConfig(Settings):
     uri: str | None = None
+    """An MLflow tracking URI. By default SQLite in `output`."""
     wait_minutes: float = Field(10, ge=0)
+    """How long a finished run waits for an MLflow server that is down."""
 
 
 def _model_config(given: Any, info: ValidationInfo) -> Any:
@@ -49,22 +51,38 @@ def _model_config(given: Any, info: ValidationInfo) -> Any:
 
 class Config(Settings):
     name: str | None = Field(None, min_length=1, max_length=200)
+    """Of the MLflow experiment. By default the output folder's name."""
     output: Location
+    """The folder for this run's results."""
     store: Location | None = None
+    """The folder for tiles, features and trained folds, which many runs can share. By default
+    `output`."""
     cohort: CohortConfig
+    """The table, and the slides or feature files."""
     task: TaskConfig
+    """What to predict."""
     tiling: TilingConfig = TilingConfig()
+    """How slides are cut."""
     encoder: EncoderConfig = EncoderConfig()
+    """What embeds the tiles."""
     weak: WeakConfig | None = None
+    """Labelled patches or outlines. Without them, tiles are scored from the slide labels."""
     select: SelectConfig = SelectConfig()
+    """How the key tiles are picked."""
     models: (
         tuple[Annotated[SerializeAsAny[ModelConfig], BeforeValidator(_model_config)], ...] | None
     ) = None
+    """A list of names, or of mappings with `name`. By default `tod_mil` and `dgr_mil`."""
     cv: CVConfig = CVConfig()
+    """The folds and seeds."""
     train: TrainConfig = TrainConfig()
+    """For all models."""
     tracking: TrackingConfig = TrackingConfig()
+    """MLflow."""
     cluster: ClusterConfig = ClusterConfig()
+    """The workers. The keys from `namespace` on are for `gigamil k8s`."""
     sweep: dict[str, Annotated[tuple[Any, ...], Field(min_length=1)]] = Field(default_factory=dict)
+    """Keys, each with a list of values. Every combination is run."""
     _variants: list[Variant] = PrivateAttr(default_factory=list)
 
     @property

@@ -93,7 +93,7 @@ def _idle_workers(plan: Plan) -> list[str]:
         f"train.workers_per_fold: {label} takes {train.batch} bags a step, too few for "
         f"{train.workers_per_fold} workers; raise train.batch"
         for label, train in recipes.items()
-        if train.batch < train.workers_per_fold and plan.reaches("train")
+        if train.batch != "auto" and train.batch < train.workers_per_fold and plan.reaches("train")
     ]
 
 

@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from gigamil.data.errors import InputError
-from gigamil.data.paths import AnyPath
 from gigamil.data.store import digest
 from gigamil.distributed.local import environment
 from gigamil.jobs.config import Config
 from gigamil.jobs.flat_settings import differing, flat
+from gigamil.jobs.pyfunc import save_pyfunc
 from gigamil.jobs.tracking_runs import Runs
 from gigamil.jobs.tracking_store import ONE_TRY, is_refusal, stored_experiment, tracking_uri
 from gigamil.jobs.tracking_view import opening_lines
@@ -27,18 +27,13 @@ from gigamil.jobs.training_stage import FoldResult
 RETRY_SECONDS = 5
 CHOSEN_IN_EACH_FOLD = "fold's best"
 
-SaveModel = Callable[[AnyPath, Path], None]
-"""Writes a folder under `models/` as an MLflow model, in a folder that does not exist yet."""
-
 
 @contextmanager
-def tracking(
-    config: Config, tell: Callable[[str], None], save_model: SaveModel | None = None
-) -> Iterator["Tracker"]:
+def tracking(config: Config, tell: Callable[[str], None]) -> Iterator["Tracker"]:
     """Whatever happens inside, no run of this output is left running."""
     patient = {name: value for name, value in ONE_TRY.items() if name not in os.environ}
     with environment(patient), tracking_uri(config) as uri:
-        tracker = Tracker(config, uri, tell, save_model)
+        tracker = Tracker(config, uri, tell)
         try:
             yield tracker
         finally:
@@ -46,10 +41,8 @@ def tracking(
 
 
 class Tracker:
-    def __init__(
-        self, config: Config, uri: str, tell: Callable[[str], None], save_model: SaveModel | None
-    ) -> None:
-        self._config, self._uri, self._tell, self._save_model = config, uri, tell, save_model
+    def __init__(self, config: Config, uri: str, tell: Callable[[str], None]) -> None:
+        self._config, self._uri, self._tell = config, uri, tell
         self._variants = {
             m.label: v.config for v in config.variants for m in v.config.chosen_models
         }
@@ -80,9 +73,9 @@ class Tracker:
         for label, model in summary["models"].items():
             with tempfile.TemporaryDirectory() as scratch:
                 saved = None
-                if self._save_model and label in self._variants:  # A sweep's winner has no folder.
+                if label in self._variants:  # A sweep's winner has no folder.
                     saved = Path(scratch, "model")
-                    self._save_model(self._config.output / "models" / label, saved)
+                    save_pyfunc(self._config.output / "models" / label, saved)
                 self._deliver(partial(self._finish_model, label, model, saved))
         self._deliver(partial(self._finish, summary))
 

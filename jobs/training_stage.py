@@ -124,7 +124,7 @@ def _train_together(dispatcher: Dispatcher, runs: list[FoldRun]) -> Iterator[Fol
     with dispatcher.meter.stage("train", len(jobs), "folds") as advance:
         for standing in train_folds(dispatcher.cluster, jobs, plan.store.root / SCRATCH):
             shares = {
-                index: done / jobs[index].train.epochs for index, done in standing.epochs.items()
+                i: done / jobs[i].train.likely_epochs(done) for i, done in standing.epochs.items()
             }
             progress = sum((shares | dict.fromkeys(standing.finished, 1)).values())
             advance(progress - shown)

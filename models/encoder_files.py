@@ -31,11 +31,18 @@ def _typed(value: Any) -> Any:
 
 class EncoderConfig(Settings):
     name: str = "resnet18.tv_in1k"
+    """A timm name, or a Hugging Face repository of a timm or transformers model. Code in a
+    repository is never run."""
     weights: Location | None = None
+    """A checkpoint file for the timm model `name`, or a folder in the hub's layout."""
     args: dict[str, Annotated[Any, BeforeValidator(_typed)]] = Field(default_factory=dict)
+    """Passed to the network, as in `{img_size: 224, init_values: 1e-5}`."""
     mean: tuple[float, float, float] | None = None
+    """For local weights that were trained with another normalisation than the encoder's own."""
     std: tuple[float, float, float] | None = None
+    """As `mean`."""
     precision: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` takes half precision where the hardware has it."""
 
 
 @dataclass(frozen=True)

@@ -42,23 +42,42 @@ Amount = Annotated[Annotated[float, Field(ge=0)] | Literal["auto"], _or_auto("a 
 
 class TrainConfig(Settings):
     preset: Literal["gigamil", "paper"] = "gigamil"
+    """With `paper`, keys that are left out take their values from each model's paper."""
     epochs: int = Field(100, ge=1)
+    """At most."""
     min_epochs: Count = "auto"
+    """No earlier epoch is kept."""
     patience: Count | None = "auto"
+    """Epochs without a lower validation loss before stopping; null never stops."""
     batch: Count = "auto"
+    """Bags a step, over all of a fold's workers."""
     optimizer: Literal["ranger", "sgd", "adamw"] = "adamw"
+    """`sgd` has a momentum of 0.9."""
     learning_rate: float = Field(3e-4, gt=0)
+    """After the warm-up."""
     final_learning_rate: float | None = Field(None, ge=0)
+    """The end of a cosine decay."""
     warmup: float = Field(0.01, ge=0, lt=1)
+    """The share of `epochs` over which the rate rises."""
     weight_decay: float = Field(0.01, ge=0)
+    """Decoupled, except with `sgd`."""
     standardise: bool = True
+    """Scale features by the training slides' mean and spread."""
     neutral_start: bool = True
+    """Start by predicting the training slides' base rates for every bag."""
     average_epochs: float = Field(1, ge=0)
+    """The span of the running average of the weights; 0 for none."""
     site_shift: Amount = "auto"
+    """The size of random shifts along the sites' differences; 0 for none."""
     max_tiles: int = Field(100_000, ge=1)
+    """Larger bags are sampled in training."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`auto` takes bfloat16 where the hardware has it; on a CPU, only for a median bag of 1,000
+    tiles or more. Scoring is always float32."""
     workers_per_fold: int = Field(1, ge=1)
+    """Workers that share a fold's batch."""
     zero_stage: int = Field(0, ge=0, le=2)
+    """DeepSpeed's ZeRO stage."""
 
     def suited_to(self, tiles: Sequence[int], holds_out_sites: bool = False) -> Self:
         """With a number for each `auto` but the precision. `tiles`: of each training bag."""
@@ -82,6 +101,11 @@ class TrainConfig(Settings):
     @property
     def warmup_epochs(self) -> int:
         return min(math.ceil(round(self.warmup * self.epochs, 6)), self.epochs - 1)
+
+    def likely_epochs(self, done: int) -> int:
+        """For a progress bar: the whole length, if no later epoch were better."""
+        waited = max(done, self.skipped_epochs + 1) + int(self.patience or self.epochs)
+        return min(self.epochs, waited)
 
     def rate_at(self, epoch: float) -> float:
         warmup, final = self.warmup_epochs, self.final_learning_rate

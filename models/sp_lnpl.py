@@ -25,10 +25,15 @@ CANDIDATES_PER_PLACE = 10
 
 class SelectConfig(Settings):
     rule: Literal["partition", "neighbourhood", "cohort", "plain"] = "partition"
+    """`plain` takes the top K without SP-LNPL."""
     top_k: int = Field(200, ge=1, le=10_000)
+    """Tiles in a selected bag."""
     super_patch: int = Field(50, ge=1, le=2000)
+    """Tiles in a group of look-alikes."""
     roi_threshold: float = Field(0.4, ge=0, le=1)
+    """A group survives if a larger share of it scores above the median."""
     bank_size: int | None = Field(1_000_000, ge=1)
+    """Tiles in the `cohort` rule's bank; null for all."""
 
 
 class Candidates(NamedTuple):

@@ -8,6 +8,7 @@ import numpy as np
 from gigamil.data.annotations import read_annotations
 from gigamil.data.bags import FeatureFile
 from gigamil.data.errors import InputError
+from gigamil.data.features import usual_step
 from gigamil.data.grid import TilingConfig
 from gigamil.data.patches import Patch, patch_as_tile
 from gigamil.data.paths import AnyPath
@@ -27,26 +28,23 @@ class AnnotatedSlide:
     negative: bool
 
     def labels(self, config: WeakConfig) -> np.ndarray:
-        origin = (0.0, 0.0)
         if self.tiles:
             grid = self.tiles.grid()
             coords, span = self.tiles.coords(), grid.span_level0
             origin = (grid.x * grid.downsample, grid.y * grid.downsample)
         else:
-            coords, span = self._places_from_features()
+            coords, span, origin = self._places_from_features()
         shapes = read_annotations(self.annotations, origin) if self.annotations else []
         return label_tiles(coords, span, shapes, config, self.negative)
 
-    def _places_from_features(self) -> tuple[np.ndarray, float]:
+    def _places_from_features(self) -> tuple[np.ndarray, float, tuple[float, float]]:
         bag = self.features.load()
         if bag.coords is None:
             raise InputError(
                 f"weak.annotations: {self.features.path} gives no level-0 coordinates; "
                 "for coordinates in µm, set tiling.slide_mpp or cohort.mpp"
             )
-        # Where the file gives no tile size, tiles are taken to touch their neighbours.
-        steps = np.diff(bag.coords[:, 0])[np.diff(bag.coords[:, 1]) == 0]
-        return bag.coords, float(bag.span or (np.median(steps) if len(steps) else 1))
+        return bag.coords, float(bag.span or usual_step(bag.coords)), bag.origin or (0, 0)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ class ABMILConfig(ModelConfig):
 
     name: Literal["abmil"] = "abmil"
     width: int = Field(500, ge=1)
+    """The width of its layers."""
     attention_width: int = Field(128, ge=1)
+    """The width of the gated attention."""
 
     def build(self, sizes: Sizes) -> "ABMIL":
         return ABMIL(sizes, self)

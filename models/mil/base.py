@@ -92,9 +92,13 @@ class ModelConfig(Settings):
     """What a model that relies on the tiles' places does with bags that have none."""
 
     name: str
+    """One of those below, or your own as `MODULE:CLASS`."""
     id: str | None = Field(None, pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}$")
+    """Unique in a run. By default the name."""
     bag: Literal["all", "selected"] = "all"
+    """The tiles that it reads. `tod_mil` always reads the selected ones."""
     train: TrainConfig = TrainConfig()
+    """Keys of `train` for this model alone."""
 
     @property
     def label(self) -> str:
@@ -114,7 +118,9 @@ class HeadedConfig(ModelConfig):
     """Of a model with multi-head attention."""
 
     width: int = Field(512, ge=1)
+    """The width of its layers."""
     heads: int = Field(8, ge=1)
+    """Attention heads."""
 
     @model_validator(mode="after")
     def _heads_divide_width(self) -> Self:

@@ -28,11 +28,17 @@ class CLAMConfig(ModelConfig):
 
     name: Literal["clam_sb", "clam_mb"] = "clam_sb"
     width: int = Field(512, ge=1)
+    """The width of its layers."""
     attention_width: int = Field(256, ge=1)
+    """The width of the gated attention."""
     dropout: float = Field(0.25, ge=0, lt=1)
+    """The dropout rate."""
     cluster_tiles: int = Field(8, ge=1)
+    """The most and the least attended tiles in the SVM loss, each."""
     cluster_weight: float = Field(0.3 / 0.7, ge=0)
+    """Of that loss."""
     subtyping: bool = False
+    """Set it where classes exclude each other, as LUAD and LUSC do."""
 
     def build(self, sizes: Sizes) -> "CLAM":
         return CLAM(sizes, self)

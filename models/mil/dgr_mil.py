@@ -35,12 +35,19 @@ class DGRMILConfig(HeadedConfig):
 
     name: Literal["dgr_mil"] = "dgr_mil"
     global_vectors: int = Field(5, ge=1)
+    """Learned queries."""
     landmarks: int = Field(256, ge=1)
+    """Of Nyström attention."""
     tile_dropout: float = Field(0.1, ge=0, lt=1)
+    """Of whole tiles in the projection."""
     dropout: float = Field(0.4, ge=0, lt=1)
+    """In the attention layers."""
     momentum: float = Field(0.4, ge=0, lt=1)
+    """Of the centres."""
     alignment_weight: float = Field(0.1, ge=0)
+    """Of the triplet loss."""
     diversity_weight: float = Field(0.1, ge=0)
+    """Of the log-determinant loss."""
 
     def build(self, sizes: Sizes) -> "DGRMIL":
         return DGRMIL(sizes, self)

@@ -26,7 +26,9 @@ class DSMILConfig(ModelConfig):
 
     name: Literal["dsmil"] = "dsmil"
     query_width: int = Field(128, ge=1)
+    """Of the tiles' queries."""
     max_weight: float = Field(1, ge=0)
+    """Of the highest-scoring tile's loss."""
 
     def build(self, sizes: Sizes) -> "DSMIL":
         return DSMIL(sizes, self)

@@ -29,9 +29,14 @@ class DTFDMILConfig(ModelConfig):
 
     name: Literal["dtfd_mil"] = "dtfd_mil"
     width: int = Field(512, ge=1)
+    """The width of its layers."""
     attention_width: int = Field(128, ge=1)
+    """The width of the gated attention."""
     pseudo_bags: int = Field(4, ge=1)
+    """Of a slide."""
     distil: Literal["afs", "maxs", "maxmins"] = "afs"
+    """What a pseudo-bag passes on: its attention-weighted sum, its top tile, or its top and bottom
+    tiles."""
 
     def build(self, sizes: Sizes) -> "DTFDMIL":
         return DTFDMIL(sizes, self)

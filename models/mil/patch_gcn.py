@@ -35,10 +35,15 @@ class PatchGCNConfig(ModelConfig):
 
     name: Literal["patch_gcn"] = "patch_gcn"
     width: int = Field(128, ge=1)
+    """The width of its layers."""
     layers: int = Field(3, ge=1)
+    """Graph convolutions."""
     neighbours: int = Field(8, ge=1, le=64)
+    """Of a tile."""
     dropout: float = Field(0.25, ge=0, lt=1)
+    """The dropout rate."""
     layer_dropout: float = Field(0.1, ge=0, lt=1)
+    """After the graph convolutions."""
 
     def build(self, sizes: Sizes) -> "PatchGCN":
         return PatchGCN(sizes, self)

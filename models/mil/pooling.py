@@ -21,6 +21,7 @@ class PoolingConfig(ModelConfig):
 
     name: Literal["mean_pool", "max_pool"] = "mean_pool"
     width: int = Field(500, ge=1)
+    """The width of its layers."""
 
     def build(self, sizes: Sizes) -> "Pooling":
         return Pooling(sizes, self)

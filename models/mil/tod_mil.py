@@ -46,15 +46,24 @@ class TODMILConfig(HeadedConfig):
     bag: Literal["selected"] = "selected"
     width: int = Field(256, ge=4, multiple_of=4)
     layers: int = Field(4, ge=0)
+    """Of C-Trans."""
     mlp_width: int = Field(1024, ge=1)
+    """Of C-Trans's MLP."""
     channel_mlp_width: int = Field(128, ge=1)
+    """Of IOA-MLP's second MLP."""
     ida_weight: float = Field(0.001, ge=0)
+    """Of the IDA task's loss."""
     # The ablations of the paper's table 6.
     ioa_mlp: bool = True
+    """False leaves IOA-MLP out."""
     shuffle: bool = False
+    """Shuffle the tiles at each training step."""
     l1_weight: float = Field(0, ge=0)
+    """Of the parameters' L1 norm."""
     l2_weight: float = Field(0, ge=0)
+    """Of their L2 norm."""
     pooling: Literal["bg_attn", "mean", "abmil"] = "bg_attn"
+    """Over the tiles."""
 
     def build(self, sizes: Sizes) -> "TODMIL":
         return TODMIL(sizes, self)

@@ -34,7 +34,9 @@ class TransMILConfig(HeadedConfig):
 
     name: Literal["transmil"] = "transmil"
     landmarks: int = Field(256, ge=1)
+    """Of Nyström attention."""
     dropout: float = Field(0.1, ge=0, lt=1)
+    """The dropout rate."""
 
     def build(self, sizes: Sizes) -> "TransMIL":
         return TransMIL(sizes, self)

@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from playwright.sync_api import expect
 from pytest import approx
 
-from gigamil.jobs import pipeline, run
+from gigamil.jobs import run
 from gigamil.jobs.config import load_config
 from gigamil.jobs.tracking import tracking
 from support.browser import browser_page
 from support.cohorts import SMALL_DGR, SMALL_TOD, feature_cohort
 from support.servers import await_answer, process
-from support.tracked import save_constant_model, train_here
+from support.tracked import train_here
 
 PATIENCE_MS = 120_000
 
@@ -31,7 +31,6 @@ def dashboard(config, folder):
 
 def test_the_printed_command_and_address_show_a_row_per_model(tmp_path, monkeypatch):
     train_here(monkeypatch)
-    monkeypatch.setattr(pipeline, "tracking", lambda *a: tracking(*a[:2], save_constant_model))
     config = feature_cohort(tmp_path) | {
         "name": "lymph nodes",
         "output": str(tmp_path / "Zoë's run #1 (100%?) $HOME"),

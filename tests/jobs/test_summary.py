@@ -14,7 +14,15 @@ from gigamil.jobs import run
 from gigamil.jobs.check import print_plan
 from gigamil.jobs.config import load_config
 from gigamil.jobs.planning import make_plan
-from support.cohorts import SMALL_DGR, SMALL_TOD, feature_cohort, read_table, write_table
+from support.cohorts import (
+    SMALL_DGR,
+    SMALL_TOD,
+    feature_cohort,
+    read_table,
+    slide_cohort,
+    write_outline,
+    write_table,
+)
 
 SITES = ("<b>north</b>", "=south", "east", "west")
 
@@ -138,3 +146,15 @@ def test_check_counts_the_sites_with_one_class(config):
     with console.capture() as printed:
         print_plan(console, make_plan(load_config(config, ["cv.folds=4", "cv.hold_out=site"])))
     assert "4 sites, 2 of them with one class only; whole sites are held out" in printed.get()
+
+
+def test_outlines_can_measure_a_classifier_that_learnt_from_patches(tmp_path, without_ray):
+    config = slide_cohort(tmp_path, 8) | {"models": [SMALL_TOD], "train": {"epochs": 1}}
+    config["task"]["positive"] = "tumor"
+    config["weak"] |= {"method": "probe", "test_annotations": str(tmp_path / "outlines")}
+    for each in read_table(tmp_path / "cohort.csv"):
+        if each["label"] == "tumor":
+            write_outline(tmp_path / "outlines" / f"{each['slide_id']}.geojson", (0, 0, 999, 999))
+    selection = run(config).summary["selection"]
+    assert selection["slides"] == 8 and selection["with_sp_lnpl"]["precision"]["mean"] == 1
+    assert len(list((tmp_path / "out" / "weak").iterdir())) == 1  # No fold learnt from them.

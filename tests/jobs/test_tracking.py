@@ -6,18 +6,17 @@ import sys
 
 import pytest
 
-from gigamil.jobs import pipeline, run
+from gigamil.jobs import run
 from gigamil.jobs.config import load_config
 from gigamil.jobs.tracking import tracking
 from gigamil.jobs.tracking_store import mlflow_client
 from gigamil.jobs.tracking_view import opening_lines, view_tags
 from support.cohorts import feature_cohort
-from support.tracked import save_constant_model, train_here
+from support.tracked import train_here
 
 
 def test_a_models_row_has_its_settings_figures_and_model(tmp_path, monkeypatch):
     train_here(monkeypatch)
-    monkeypatch.setattr(pipeline, "tracking", lambda *a: tracking(*a[:2], save_constant_model))
     config = feature_cohort(tmp_path) | {"train": {"epochs": 1}, "sweep": {"select.top_k": [2, 4]}}
     config["models"] = ["abmil", {"name": "abmil", "id": "top", "bag": "selected"}]
     (figures := tmp_path / "out" / "results" / "figures").mkdir(parents=True)
@@ -41,7 +40,8 @@ def test_a_models_row_has_its_settings_figures_and_model(tmp_path, monkeypatch):
 
     monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     model = pyfunc.load_model(f"runs:/{runs['top.top_k_4'].info.run_id}/model")
-    assert model.predict([]) == "top.top_k_4" and len(client.search_logged_models(["1"])) == 3
+    found = model.predict([str(tmp_path / "features" / "s01.h5")])
+    assert found["slide_id"].tolist() == ["s01"] and len(client.search_logged_models(["1"])) == 3
 
     monkeypatch.setitem(sys.modules, "mlflow", None)  # A run with nothing to do never imports it.
     with tracking(load_config(config), print) as tracker:

@@ -8,13 +8,11 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-import torch
 
 from gigamil.distributed.threads import Threads
 from gigamil.jobs import pipeline, run, training_stage
-from gigamil.models.training import train_fold
 from support.cohorts import read_table
-from support.folds import PlainEngine
+from support.tracked import folds_here
 
 # Enough for predictions to depend on the tiles.
 BRISK = {"epochs": 4, "optimizer": "adamw", "learning_rate": 0.01, "standardise": True}
@@ -23,14 +21,9 @@ BRISK = {"epochs": 4, "optimizer": "adamw", "learning_rate": 0.01, "standardise"
 def train_and_move(config, folder, overrides=()):
     """Of the run, only its models' folders and its predictions are left."""
 
-    def train_here(cluster, jobs, scratch):
-        for job in jobs:
-            train_fold(job, PlainEngine, torch.device("cpu"))
-        yield Mock(epochs={}, finished=set(range(len(jobs))))
-
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(pipeline, "Cluster", Threads)
-        patch.setattr(training_stage, "train_folds", train_here)
+        patch.setattr(training_stage, "train_folds", folds_here)
         patch.setattr(pipeline, "tracking", lambda *_: nullcontext(Mock()))
         out = run(
             config | {"output": str(folder / "run"), "cluster": {"cpus": 1}}, overrides

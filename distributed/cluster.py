@@ -1,7 +1,9 @@
 """The workers of a run. Ray starts, or is joined, only when there is work for it."""
 
 import os
+import signal
 import sys
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -67,6 +69,7 @@ class Cluster:
         if self._started:
             return
         self._stack.enter_context(environment(RAY_SETTINGS))
+        on_termination = signal.getsignal(signal.SIGTERM)
         if self.is_private:
             self._stack.enter_context(local_ray(self.config.cpus))
         else:
@@ -77,6 +80,9 @@ class Cluster:
                     runtime_env={"env_vars": {NO_METADATA: os.environ.get(NO_METADATA, "true")}}
                 )
                 self._stack.callback(ray.shutdown)
+        # Ray's own handler would end the program with a stack dump, in place of the caller's.
+        if callable(on_termination) and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_termination)
         self._started = True
 
     @cached_property

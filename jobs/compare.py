@@ -4,14 +4,12 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from rich.cells import cell_len, set_cell_size
-
 from gigamil.data.errors import InputError, some_of
 from gigamil.data.outcomes import Outcome
 from gigamil.data.settings import locate
 from gigamil.jobs.compare_results import FinishedRun, read_run
 from gigamil.jobs.flat_settings import differing, flat
-from gigamil.jobs.terminal import plain_console
+from gigamil.jobs.terminal import plain_console, print_table
 from gigamil.models.resampling import DRAWS, LEVEL, Bootstrap, compare
 
 MOST_PAIRS_SHOWN = 30
@@ -158,8 +156,4 @@ def _figure(value: float | None, ends: Any) -> str:
 
 
 def _print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """Padded by hand, since rich would cut names and figures short to fit the terminal."""
-    table = [header, *rows]
-    widths = [max(map(cell_len, column)) for column in zip(*table, strict=True)]
-    lines = ["  ".join(map(set_cell_size, row, widths)).rstrip() for row in table]
-    plain_console().print("\n".join([title, *lines, ""]))
+    print_table(plain_console(), title, [header, *rows])

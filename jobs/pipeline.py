@@ -5,9 +5,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-
 from gigamil.data.errors import InputError
 from gigamil.data.output_lock import holding
 from gigamil.data.paths import AnyPath
@@ -29,13 +26,14 @@ from gigamil.jobs.report.tables import metric_table
 from gigamil.jobs.report.variants import explained_models
 from gigamil.jobs.report.writing import write_report
 from gigamil.jobs.selection_stages import FoldTiles, score_tiles, select_tiles
-from gigamil.jobs.terminal import Meter, chatter_to
+from gigamil.jobs.terminal import Meter, chatter_to, print_table
 from gigamil.jobs.timing import Timesheet
 from gigamil.jobs.tracking import Tracker, tracking
 from gigamil.jobs.training_stage import plan_folds, train
 from gigamil.jobs.winners import winners
 
 LOG_NAME = "run.log"
+TABLE_TITLE = "\nTest metrics, mean ± sd over folds and seeds"
 RESULT_NAMES = (
     *("slides.csv", "splits.csv", "predictions.csv", "summary.json"),
     *("report.html", "table.csv", "table.tex"),
@@ -85,7 +83,7 @@ def run_pipeline(config: Config, until: str) -> RunResult:
             summary, finished = _train(config, branches, slides, tracker, timesheet, confirm_held)
             mistakes = [each for theirs in summary["mistakes"].values() for each in theirs]
             branches[0].results.entries += [top_tiles_entry(plan.store, m) for m in mistakes]
-            _print_table(console, summary)
+            print_table(console, TABLE_TITLE, metric_table(summary))
         entries = [entry for branch in branches for entry in branch.results.entries]
         entries += [files.entry for p in plans for files in (p.encoder, p.backbone) if files]
         references.settle(entries, replaces_earlier=trains)
@@ -185,13 +183,3 @@ def _train(
             export_model(branch.dispatcher, branch.results, by_model[model.label])
     write_json(folder / "summary.json", summary)
     return summary, finished
-
-
-def _print_table(console: Console, summary: dict[str, Any]) -> None:
-    header, *rows = metric_table(summary)
-    table = Table(*header, box=None, pad_edge=False)
-    for row in rows:
-        table.add_row(*row)
-    console.print("\nTest metrics, mean ± sd over folds and seeds")
-    console.print(table)
-    console.print()

@@ -8,7 +8,6 @@ from os import PathLike
 import numpy as np
 from pydantic import ValidationError
 from rich.console import Console
-from rich.table import Table
 
 from gigamil.data.errors import InputError, some_of
 from gigamil.data.inputs import find_inputs, is_feature_file
@@ -27,7 +26,7 @@ from gigamil.jobs.feature_stages import SlideResults, prepare_feature_files, pre
 from gigamil.jobs.prediction_plan import PredictionPlan, check_inputs, plan_prediction
 from gigamil.jobs.prediction_stages import FoldWork, run_folds
 from gigamil.jobs.results import slide_rows, write_csv
-from gigamil.jobs.terminal import Meter, chatter_to, plain_console
+from gigamil.jobs.terminal import Meter, chatter_to, plain_console, print_table
 from gigamil.models.drawing import Drawing
 from gigamil.models.saved import open_model
 from gigamil.models.task_base import Row
@@ -36,7 +35,7 @@ from gigamil.models.trained import stored_verdict
 Given = str | PathLike[str] | AnyPath
 # Up to this many bytes of input, Ray's start-up would be much of the time.
 FEW_SLIDE_BYTES, FEW_FEATURE_BYTES = 100_000_000, 1_000_000_000
-MOST_ROWS_SHOWN, WIDEST_TABLE = 20, 1000
+MOST_ROWS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -198,15 +197,12 @@ def _write_predictions(plan: PredictionPlan, works: Sequence[FoldWork]) -> list[
 
 def _print(console: Console, plan: PredictionPlan, rows: Sequence[Row]) -> None:
     names = [name for name in rows[0] if not name.startswith("sd_")]
-    table = Table(*names, box=None, pad_edge=False)
-    for row in rows[:MOST_ROWS_SHOWN]:
-        table.add_row(*(_cell(row, name) for name in names))
-    console.print(f"\n{plan.saved.config.label}, mean ± sd over its folds")
-    console.width = WIDEST_TABLE  # Or long ids would be cut short.
-    console.print(table)
+    shown = ([_cell(row, name) for name in names] for row in rows[:MOST_ROWS_SHOWN])
+    print_table(console, f"\n{plan.saved.config.label}, mean ± sd over its folds", [names, *shown])
     if len(rows) > MOST_ROWS_SHOWN:
         console.print(f"and {len(rows) - MOST_ROWS_SHOWN:,} more")
-    console.print("", *plan.cohort.notes, sep="\n")
+    for note in plan.cohort.notes:
+        console.print(note)
     print_left_out(console, plan)
     console.print(f"Results: {plan.config.output}")
 

@@ -3,11 +3,12 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
@@ -17,6 +18,13 @@ LINE_EVERY_SECONDS = 30
 def plain_console(file: IO[str] | None = None) -> Console:
     """Users' text is never read as markup."""
     return Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def print_table(console: Console, title: str, rows: Sequence[Sequence[str]]) -> None:
+    """The first row is the header. No cell is cut short to fit: names often differ at the end."""
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = ("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
+    console.print("\n".join([title, *lines, ""]))
 
 
 @contextmanager

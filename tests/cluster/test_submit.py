@@ -187,7 +187,7 @@ def test_ctrl_c_leaves_the_job_running_and_says_how_to_stop_it(head, config):
         programs / "gigamil",
         "submit",
         config,
-        "train.epochs=9999",
+        "train={epochs: 9999, patience: 9999}",
         "--address",
         head.address,
     ]

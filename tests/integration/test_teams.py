@@ -12,9 +12,12 @@ from support.folds import PlainEngine, TwoWaysConfig, fold_job, train_in_two_pro
 
 # With 23 bags, shares are uneven at 3 a step, and at 2 the last step leaves a worker idle.
 MODELS = {
-    "tod": (TODMILConfig(width=16, layers=1), 3),
-    "dgr": (DGRMILConfig(width=16, landmarks=8, dropout=0, tile_dropout=0), 2),
-    "two ways": (TwoWaysConfig(name="two_ways"), 2),
+    "tod": (TODMILConfig(width=16, layers=1), {"preset": "paper", "batch": 3, "average_epochs": 1}),
+    "dgr": (
+        DGRMILConfig(width=16, landmarks=8, dropout=0, tile_dropout=0),
+        {"batch": 2, "optimizer": "sgd", "site_shift": 1},
+    ),
+    "two ways": (TwoWaysConfig(name="two_ways"), {"batch": 2}),
 }
 CASES = [(name, stage) for name in MODELS for stage in (0, 1, 2)]
 
@@ -23,8 +26,8 @@ CASES = [(name, stage) for name in MODELS for stage in (0, 1, 2)]
 def trained(tmp_path_factory):
     folder, jobs = tmp_path_factory.mktemp("teams"), {}
     for name, stage in CASES:
-        model, batch = MODELS[name]
-        settings = {"batch": batch, "workers_per_fold": 2, "zero_stage": stage}
+        model, own = MODELS[name]
+        settings = own | {"workers_per_fold": 2, "zero_stage": stage}
         jobs[name, stage] = fold_job(folder / f"{name}{stage}", model, epochs=3, **settings)
     train_in_two_processes(list(jobs.values()), folder)
     return jobs

@@ -82,7 +82,9 @@ def load(tmp_path):
 def test_it_trains_in_a_process_that_cannot_see_its_files(load, tmp_path):
     (model,) = load({"name": NAME, "sharpness": 2}).models
     assert (model.label, model.sharpness) == ("SoftmaxConfig", 2)
-    here, there = (fold_job(tmp_path / place, model, epochs=4) for place in ("here", "there"))
+    here, there = (
+        fold_job(tmp_path / place, model, preset="paper", epochs=4) for place in ("here", "there")
+    )
     shutil.rmtree(tmp_path / "lab")
     command, tests = [sys.executable, "-c", WORKER], Path(__file__).parents[1]
     subprocess.run(command, input=pickle.dumps(there), cwd=tests, check=True)

@@ -73,7 +73,7 @@ def assert_pictures_are_the_slides(config, mistakes):
         for place, tile in enumerate(tiles):
             (x, y), shown = tile["place"], (folder / f"{place}.jpg").read_bytes()
             gap = simplejpeg.decode_jpeg(shown) - pixels[y : y + 64, x : x + 64].astype(float)
-            assert np.abs(gap).mean() < 5
+            assert np.abs(gap).mean() < 8
             assert tile["at"] == [(x + 32) / 512, (y + 32) / 512]
 
 

@@ -75,7 +75,7 @@ def fold_job(folder, model, kind="two classes", **train):
         outcome = (
             Outcome(time=index + 1, event=True) if kind == "survival" else Outcome("abc"[index])
         )
-        examples.append(Example(stored, tiles, outcome))
+        examples.append(Example(stored, tiles, outcome, f"site {number % 5}"))
     roles = {"train": examples[:23], "val": examples[23:29], "test": examples[29:]}
     sizes, recipe = Sizes(6, task.outputs, task.groups, 12), model.training(TrainConfig(**train))
     return FoldJob(Entry(folder / "fold"), "a fold", model, sizes, recipe, task, (0, 0), roles)

@@ -57,8 +57,8 @@ class TrainConfig(Settings):
     """After the warm-up."""
     final_learning_rate: float | None = Field(None, ge=0)
     """The end of a cosine decay."""
-    warmup: float = Field(0.01, ge=0, lt=1)
-    """The share of `epochs` over which the rate rises."""
+    warmup: float | None = Field(None, ge=0, lt=1)
+    """The share of `epochs` over which the rate rises. By default one epoch."""
     weight_decay: float = Field(0.01, ge=0)
     """Decoupled, except with `sgd`."""
     standardise: bool = True
@@ -100,7 +100,8 @@ class TrainConfig(Settings):
 
     @property
     def warmup_epochs(self) -> int:
-        return min(math.ceil(round(self.warmup * self.epochs, 6)), self.epochs - 1)
+        asked = 1 if self.warmup is None else math.ceil(round(self.warmup * self.epochs, 6))
+        return min(asked, self.epochs - 1)
 
     def likely_epochs(self, done: int) -> int:
         """For a progress bar: the whole length, if no later epoch were better."""

@@ -4,6 +4,7 @@ import math
 import os
 import shlex
 from collections import Counter
+from itertools import chain, count
 from pathlib import Path
 
 from gigamil.data.errors import InputError, SlideError, some_of
@@ -34,7 +35,7 @@ def write_starter(folder: Path, table: Path, out: Path) -> None:
     }
     draft = Draft()
     draft.comment("Relative paths start at this file. Settle each line marked CONFIRM.")
-    draft.set("output", f"runs/{table.stem}")
+    draft.set("output", _unused_output(table, out))
     draft.section("cohort")
     draft.set("table", _relative(table, out))
     draft.set(match.kind, _relative(folder, out))
@@ -57,6 +58,13 @@ def write_starter(folder: Path, table: Path, out: Path) -> None:
     if draft.doubts:
         lines += ["Confirm in that file:", *(f"- {doubt}" for doubt in draft.doubts)]
     plain_console().print("\n".join([*lines, f"Next: gigamil check {shlex.quote(str(out))}"]))
+
+
+def _unused_output(table: Path, config: Path) -> str:
+    """Many tables are called cohort.csv, and a run replaces the results in its output."""
+    first = f"runs/{table.stem if config.stem == 'config' else config.stem}"
+    names = chain([first], (f"{first}-{number}" for number in count(2)))
+    return next(name for name in names if not (config.parent / name).exists())
 
 
 def _relative(path: Path, config: Path) -> str:

@@ -144,3 +144,11 @@ def test_an_edit_with_odd_spaces_is_explained(tmp_path, text):
     (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(InputError, match=r"line 2: .*use plain spaces"):
         load_config(tmp_path / "run.yaml")
+
+
+def test_two_configs_never_share_an_output(tmp_path):
+    feature_cohort(tmp_path)
+    (tmp_path / "runs" / "cohort").mkdir(parents=True)
+    for name, output in (("config", "cohort-2"), ("lung", "lung")):
+        write_starter(tmp_path / "features", tmp_path / "cohort.csv", tmp_path / f"{name}.yaml")
+        assert load_config(tmp_path / f"{name}.yaml").output == tmp_path / "runs" / output

@@ -101,7 +101,7 @@ def test_users_text_stays_text(start, odd):
     columns = {"slide": [f"{n:03}" for n in range(COUNT)], odd: [f"{odd}!", "010"]}
     config, cohort, _ = start(columns | {f"other {odd}": [f"{odd}?", "b"]})
     assert config.task.label == odd and len(cohort.classes) == 2 and "010" in cohort.classes
-    assert config.output.name == "table"
+    assert config.output.name == "run"
 
 
 def test_the_sheet_that_names_the_files_is_taken(start, tmp_path):

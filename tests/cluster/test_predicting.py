@@ -50,7 +50,7 @@ def test_the_heat_lies_on_the_known_tumour(shared, tmp_path):
         "tiling": {"size": 64, "mpp": 1},
         "weak": patches | {"method": "probe"},
         "select": {"top_k": 8, "super_patch": 4},
-        "models": [SMALL_TOD, {"name": "abmil", "width": 32}],
+        "models": [SMALL_TOD, {"name": "abmil", "width": 32, "train": {"preset": "paper"}}],
         "cv": {"folds": 2},
         "train": BRISK | {"epochs": 20, "learning_rate": 0.002},
     }

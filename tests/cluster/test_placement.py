@@ -74,7 +74,8 @@ def test_a_node_that_comes_late_gets_a_fold(nodes, cluster, tmp_path):
 def test_a_team_across_nodes_outlives_a_death_and_matches_one_worker(nodes, cluster, tmp_path):
     while len(nodes.cluster.worker_nodes) < 2:
         nodes.add()
-    job = fold_job(tmp_path, DGR, epochs=3, batch=2, workers_per_fold=2, zero_stage=2)
+    # Adam would blow up the rounding of gradients that are all but zero.
+    job = fold_job(tmp_path, DGR, epochs=3, optimizer="sgd", workers_per_fold=2, zero_stage=2)
     nodes.set_trap("team", "*/checkpoint.safetensors")
     for _ in train_folds(cluster, [job], tmp_path):
         if signed := signature(nodes, "team"):

@@ -5,7 +5,9 @@ task stage that a full pool could starve.
 """
 
 import pickle
+import uuid
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 from gigamil.distributed.background import polled
@@ -38,20 +40,34 @@ def _on_a_pool(cluster: Cluster, gpu: bool, works: Sequence[Work]) -> Outcomes:
     scaling = pieces.context.autoscaling_config
     scaling.actor_pool_util_upscaling_threshold = 0.9
     scaling.actor_pool_util_downscaling_threshold = 0.01
+    names: list[str] = []
+
+    def named() -> dict[str, str]:
+        names.append(uuid.uuid4().hex)
+        return {"name": names[-1]}
+
     results = pieces.map(
         PieceWorker,
         fn_constructor_args=[cluster.needs],
         compute=pool,
         num_cpus=1,
         num_gpus=share,
+        ray_remote_args_fn=named,
         # Or a piece would wait for ever for its actor to restart on a node that is gone.
         max_restarts=0,
         max_task_retries=0,
     )
     batches = partial(results.iter_batches, batch_size=None, prefetch_batches=0)
-    for batch in polled(batches, POLL_SECONDS):
-        if batch is None:
-            cluster.require(1, share)
-            continue
-        for index, failure in zip(batch["index"], batch["failure"], strict=True):
-            yield int(index), slide_failure(pickle.loads(failure))
+    try:
+        for batch in polled(batches, POLL_SECONDS):
+            if batch is None:
+                cluster.require(1, share)
+                continue
+            for index, failure in zip(batch["index"], batch["failure"], strict=True):
+                yield int(index), slide_failure(pickle.loads(failure))
+    except ray.exceptions.RayError:
+        # The error keeps handles to the pool's other actors, which would hold their cores for good.
+        for name in names:
+            with suppress(ValueError):
+                ray.kill(ray.get_actor(name))
+        raise

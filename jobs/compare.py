@@ -9,6 +9,7 @@ from gigamil.data.outcomes import Outcome
 from gigamil.data.settings import locate
 from gigamil.jobs.compare_results import FinishedRun, read_run
 from gigamil.jobs.flat_settings import differing, flat
+from gigamil.jobs.report.tables import number
 from gigamil.jobs.terminal import plain_console, print_table
 from gigamil.models.resampling import DRAWS, LEVEL, Bootstrap, compare
 
@@ -137,7 +138,7 @@ def _print_pairs(runs: Runs, pairs: Sequence[Mapping[str, Any]]) -> None:
     rows = [
         [model(pair, "first"), model(pair, "second")]
         + [_figure(pair["difference"], pair["low"] is not None and (pair["low"], pair["high"]))]
-        + ["undefined" if pair[p] is None else f"{pair[p]:.2g}" for p in ("p", "p_holm")]
+        + [number(pair[p], ".2g") for p in ("p", "p_holm")]
         for pair in clearest[:MOST_PAIRS_SHOWN]
     ]
     title = f"Differences in {pairs[0]['metric']}, paired over {DRAWS:,} draws of the patients"

@@ -30,8 +30,7 @@ class AnnotatedSlide:
     def labels(self, config: WeakConfig) -> np.ndarray:
         if self.tiles:
             grid = self.tiles.grid()
-            coords, span = self.tiles.coords(), grid.span_level0
-            origin = (grid.x * grid.downsample, grid.y * grid.downsample)
+            coords, span, origin = self.tiles.coords(), grid.span_level0, grid.origin
         else:
             coords, span, origin = self._places_from_features()
         shapes = read_annotations(self.annotations, origin) if self.annotations else []

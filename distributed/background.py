@@ -2,29 +2,35 @@
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 T = TypeVar("T")
+STOP_SECONDS = 30
 
 
-def polled(produce: Callable[[], Iterable[T]], seconds: float) -> Iterator[T | None]:
-    """What `produce` gives, and None whenever it has given nothing for this long."""
+def polled(
+    produce: Callable[[], Iterable[T]], seconds: float, stop: Callable[[], object]
+) -> Iterator[T | None]:
+    """What `produce` gives, and None whenever it has given nothing for this long.
+
+    If it fails or is abandoned, `stop` is called until it has ended: a thread that calls Ray
+    after its shutdown ends the whole process, before the cause of a failure can be printed.
+    """
     given: queue.SimpleQueue[list[T] | BaseException] = queue.SimpleQueue()
-    abandoned = threading.Event()
 
     def run() -> None:
         try:
             for item in produce():
                 given.put([item])
-                if abandoned.is_set():
-                    break
             given.put([])
         except BaseException as error:
             given.put(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    thread = threading.Thread(target=run, name="polled", daemon=True)
     try:
+        thread.start()
         while True:
             try:
                 items = given.get(timeout=seconds)
@@ -36,5 +42,10 @@ def polled(produce: Callable[[], Iterable[T]], seconds: float) -> Iterator[T | N
             if not items:
                 return
             yield items[0]
-    finally:
-        abandoned.set()
+    except BaseException:
+        deadline = time.monotonic() + STOP_SECONDS
+        stop()
+        while thread.is_alive() and time.monotonic() < deadline:
+            thread.join(seconds)
+            stop()
+        raise

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
@@ -20,7 +20,7 @@ from gigamil.distributed.worker import Failure, Needs, Work, attempt, slide_fail
 from gigamil.models.hardware import Hardware, common_hardware, detect_hardware
 
 T = TypeVar("T")
-Outcomes = Iterator[tuple[int, SlideError | None]]
+Outcomes = Generator[tuple[int, SlideError | None], None, None]
 """The index of each piece of work as it ends, with its slide's failure if any."""
 
 RAY_SETTINGS = {
@@ -196,7 +196,7 @@ class Cluster:
 
     def despite_deaths(
         self, run: Callable[[Sequence[T]], Iterator[tuple[int, Any]]], works: Sequence[T]
-    ) -> Iterator[tuple[int, Any]]:
+    ) -> Generator[tuple[int, Any], None, None]:
         """Runs what is unfinished again whenever workers die, as long as that gets anywhere."""
         waiting, fruitless = dict(enumerate(works)), 0
         while waiting:

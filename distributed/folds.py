@@ -42,7 +42,7 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: AnyPath) -> 
     from ray.train.v2.api.config import FailureConfig, RunConfig, ScalingConfig
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    from gigamil.distributed.trainer import FoldTrainer
+    from gigamil.distributed.trainer import EndsWithBoard, FoldTrainer
 
     here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
     board: Any = ray.remote(Board).options(num_cpus=0, scheduling_strategy=here).remote(len(jobs))
@@ -59,13 +59,15 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: AnyPath) -> 
         ),
         run_config=RunConfig(  # type: ignore[arg-type]
             name=name,
+            callbacks=[EndsWithBoard(board)],  # type: ignore[list-item]
             failure_config=FailureConfig(MAX_RESTARTS, controller_failure_limit=MAX_RESTARTS),
             **_storage(scratch),
         ),
     )
     trainer.reserve_as(cluster.name)
+    stop = partial(ray.kill, board)
     try:
-        for ended in polled(lambda: [trainer.fit()], POLL_SECONDS):
+        for ended in polled(lambda: [trainer.fit()], POLL_SECONDS, stop):
             standing = ray.get(board.standing.remote())
             if standing.error:
                 raise standing.error
@@ -77,7 +79,7 @@ def train_folds(cluster: Cluster, jobs: Sequence[FoldJob], scratch: AnyPath) -> 
             f"training workers died {MAX_RESTARTS} times, perhaps for lack of memory; see run.log"
         ) from error
     finally:
-        ray.kill(board)  # Any worker that is left stops at the end of its epoch.
+        stop()
         with suppress(OSError):
             remove_tree(scratch / name)
 

@@ -46,6 +46,12 @@ def _on_a_pool(cluster: Cluster, gpu: bool, works: Sequence[Work]) -> Outcomes:
         names.append(uuid.uuid4().hex)
         return {"name": names[-1]}
 
+    def end_pool() -> None:
+        """Ray Data would leave a failed pool's other actors holding their cores for good."""
+        for name in names:
+            with suppress(ValueError):
+                ray.kill(ray.get_actor(name))
+
     results = pieces.map(
         PieceWorker,
         fn_constructor_args=[cluster.needs],
@@ -58,16 +64,9 @@ def _on_a_pool(cluster: Cluster, gpu: bool, works: Sequence[Work]) -> Outcomes:
         max_task_retries=0,
     )
     batches = partial(results.iter_batches, batch_size=None, prefetch_batches=0)
-    try:
-        for batch in polled(batches, POLL_SECONDS):
-            if batch is None:
-                cluster.require(1, share)
-                continue
-            for index, failure in zip(batch["index"], batch["failure"], strict=True):
-                yield int(index), slide_failure(pickle.loads(failure))
-    except ray.exceptions.RayError:
-        # The error keeps handles to the pool's other actors, which would hold their cores for good.
-        for name in names:
-            with suppress(ValueError):
-                ray.kill(ray.get_actor(name))
-        raise
+    for batch in polled(batches, POLL_SECONDS, end_pool):
+        if batch is None:
+            cluster.require(1, share)
+            continue
+        for index, failure in zip(batch["index"], batch["failure"], strict=True):
+            yield int(index), slide_failure(pickle.loads(failure))

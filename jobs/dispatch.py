@@ -1,6 +1,7 @@
 """Hands a stage's missing results to the workers, and notes the slides that fail."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -62,7 +63,9 @@ class Dispatcher:
         self, stage: str, unit: str, sizes: Sequence[tuple[str, int]], outcomes: Outcomes
     ) -> None:
         """`sizes` gives the slide of each piece of work, and how far it moves the bar."""
-        with self.meter.stage(stage, sum(size for _, size in sizes), unit) as advance:
+        total = sum(size for _, size in sizes)
+        # Closed here, or after a Ctrl-C the work would be stopped only once Ray is gone.
+        with closing(outcomes), self.meter.stage(stage, total, unit) as advance:
             for index, failure in outcomes:
                 slide, size = sizes[index]
                 if failure:

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +30,7 @@ from gigamil.models.training import train_fold
 from support import literal_bank
 from support.folds import PlainEngine, fold_job, weights_of
 from support.nodes import nodes as start_nodes
+from support.servers import wait_for
 
 DGR = DGRMILConfig(width=16, landmarks=8, dropout=0, tile_dropout=0)
 
@@ -129,13 +132,39 @@ def test_a_node_that_comes_late_gets_pieces(nodes, cluster, tmp_path):
         nodes.set_trap(f"piece{number}", f"*/piece{number}/result.json")
     entries = [Entry(tmp_path / f"piece{number}") for number in range(before + 8)]
     done, works = 0, [entry.commit for entry in entries]
-    for outcome in polled(lambda: run_pieces(cluster, works, False), 0.1):
+    for outcome in polled(lambda: run_pieces(cluster, works, False), 0.1, stop=int):
         if signature(nodes, "piece0") and len(nodes.cluster.worker_nodes) == before:
             nodes.add()
         if (done := done + bool(outcome)) == 4:
             for number in range(before):
                 nodes.release(f"piece{number}")
     assert all(entry.exists() for entry in entries)
+
+
+def assert_nothing_is_left():
+    """A thread that is still in Ray when the driver leaves it would end the process."""
+    import ray
+
+    names = [thread.name for thread in threading.enumerate()]
+    assert not [name for name in names if name.startswith(("polled", "StreamingExecutor"))]
+    wait_for(lambda: ray.available_resources().get("CPU") == ray.cluster_resources()["CPU"], 30)
+
+
+def test_a_failed_piece_ends_the_pieces_beside_it(nodes, cluster, tmp_path):
+    while len(nodes.cluster.worker_nodes) < 2:
+        nodes.add()
+    works = [(tmp_path / "absent").read_text, *[partial(time.sleep, 600)] * 3]
+    with pytest.raises(OSError, match="absent"):
+        list(run_pieces(cluster, works, False))
+    assert_nothing_is_left()
+
+
+def test_training_that_is_given_up_ends_within_its_epoch(nodes, cluster, tmp_path):
+    nodes.set_trap("stuck", "*/checkpoint.safetensors")
+    for _ in train_folds(cluster, [fold_job(tmp_path, DGR, epochs=4)], tmp_path):
+        if signature(nodes, "stuck"):
+            break
+    assert_nothing_is_left()
 
 
 def test_several_workers_share_a_gpu(nodes, cluster):

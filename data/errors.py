@@ -1,4 +1,4 @@
-"""The two ways in which input can be bad."""
+"""The two ways in which input can be bad, and the wording of their messages."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -53,3 +53,8 @@ def some_of(names: Iterable[object], most: int = 5) -> str:
     listed = [str(name) for name in names]
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(listed[:most]) + rest
+
+
+def printable(text: str) -> str:
+    """On one line, by any of Unicode's line breaks, and without control characters."""
+    return "".join(each if each.isprintable() else " " for each in text)

@@ -9,7 +9,7 @@ from gigamil.data.outcomes import Outcome
 from gigamil.data.settings import locate
 from gigamil.jobs.compare_results import FinishedRun, read_run
 from gigamil.jobs.flat_settings import differing, flat
-from gigamil.jobs.report.tables import number
+from gigamil.jobs.report.tables import figure, number, with_interval
 from gigamil.jobs.terminal import plain_console, print_table
 from gigamil.models.resampling import DRAWS, LEVEL, Bootstrap, compare
 
@@ -106,7 +106,7 @@ def _print_metrics(runs: Runs) -> None:
     rows = []
     for name, run in runs.items():
         for label, model in run.summary["models"].items():
-            figures = [_figure(f["mean"], f["interval"]) for f in model["metrics"].values()]
+            figures = map(figure, model["metrics"].values())
             rows.append([name, label, f"{len(run.patients):,}", *figures])
     header = ["run", "model", "patients", *model["metrics"]]
     _print_table(f"Test metrics, with {LEVEL:.0%} intervals", header, rows)
@@ -137,7 +137,11 @@ def _print_pairs(runs: Runs, pairs: Sequence[Mapping[str, Any]]) -> None:
     clearest = sorted(pairs, key=lambda pair: 2 if pair["p"] is None else pair["p"])
     rows = [
         [model(pair, "first"), model(pair, "second")]
-        + [_figure(pair["difference"], pair["low"] is not None and (pair["low"], pair["high"]))]
+        + [
+            with_interval(
+                pair["difference"], None if pair["low"] is None else [pair["low"], pair["high"]]
+            )
+        ]
         + [number(pair[p], ".2g") for p in ("p", "p_holm")]
         for pair in clearest[:MOST_PAIRS_SHOWN]
     ]
@@ -148,12 +152,6 @@ def _print_pairs(runs: Runs, pairs: Sequence[Mapping[str, Any]]) -> None:
     slides = [{s for theirs in run.patients.values() for s in theirs} for run in runs.values()]
     if odd := sorted(set.union(*slides) - set.intersection(*slides)):
         plain_console().print(f"The patients are the same, but not every run has {some_of(odd)}.")
-
-
-def _figure(value: float | None, ends: Any) -> str:
-    if value is None:
-        return "undefined"
-    return f"{value:.3f} ({ends[0]:.3f} to {ends[1]:.3f})" if ends else f"{value:.3f}"
 
 
 def _print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,17 +1,19 @@
 """Settings under dotted names, and which of them differ."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 
-def flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+def flat(
+    tree: Mapping[str, Any], prefix: str = "", text: Callable[[Any], str] = str
+) -> dict[str, str]:
     """As text, without those that are not set."""
     found: dict[str, str] = {}
     for name, value in tree.items():
         if isinstance(value, Mapping):
-            found |= flat(value, f"{prefix}{name}.")
+            found |= flat(value, f"{prefix}{name}.", text)
         elif value is not None:
-            found[prefix + name] = str(value)
+            found[prefix + name] = text(value)
     return found
 
 

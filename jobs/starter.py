@@ -7,13 +7,13 @@ from collections import Counter
 from itertools import chain, count
 from pathlib import Path
 
-from gigamil.data.errors import InputError, SlideError, some_of
+from gigamil.data.errors import InputError, SlideError, printable, some_of
 from gigamil.data.grid import MAX_UPSAMPLING, TilingConfig
 from gigamil.data.rows import PATIENT_COLUMNS, tcga_patient
 from gigamil.data.settings import locate
 from gigamil.jobs.starter_columns import Columns, Guess, guess_tasks, role_columns
 from gigamil.jobs.starter_files import Match, find_matches, nameable_columns, sampled_resolutions
-from gigamil.jobs.starter_text import Draft, as_yaml, printable
+from gigamil.jobs.starter_text import Draft, as_yaml
 from gigamil.jobs.terminal import plain_console
 
 MOST_TASKS_LISTED = 10

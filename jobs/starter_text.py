@@ -6,6 +6,8 @@ import textwrap
 
 import yaml
 
+from gigamil.data.errors import printable
+
 WIDTH = 100
 _PLAIN = re.compile(r"(?!(null|true|false|yes|no|on|off)\Z)[a-z_][\w./-]*", re.ASCII | re.I)
 
@@ -47,8 +49,3 @@ def as_yaml(value: str | float | list[str]) -> str:
         return str(value)
     as_typed = value.isprintable()  # Otherwise escaped, so that it outlasts being a comment.
     return yaml.dump(value, default_style='"', allow_unicode=as_typed, width=sys.maxsize).strip()
-
-
-def printable(text: str) -> str:
-    """YAML has five line breaks, any of which would end a comment."""
-    return "".join(each if each.isprintable() else " " for each in text)

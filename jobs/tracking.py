@@ -19,6 +19,7 @@ from gigamil.distributed.local import environment
 from gigamil.jobs.config import Config
 from gigamil.jobs.flat_settings import differing, flat
 from gigamil.jobs.pyfunc import save_pyfunc
+from gigamil.jobs.report.main_table import metric_columns
 from gigamil.jobs.tracking_runs import Runs
 from gigamil.jobs.tracking_store import ONE_TRY, is_refusal, stored_experiment, tracking_uri
 from gigamil.jobs.tracking_view import opening_lines
@@ -144,12 +145,8 @@ class Tracker:
         self, label: str, model: Mapping[str, Any], saved: Path | None, runs: Runs
     ) -> None:
         metrics = {f"val_{name}": each["mean"] for name, each in model["val_metrics"].items()}
-        for name, figure in model["metrics"].items():
-            low, high = figure["interval"] or (None, None)
-            metrics |= {name: figure["mean"], f"{name}_sd": figure["sd"]}
-            metrics |= {f"{name}_low": low, f"{name}_high": high}
         run = runs.open(self._key, "model", label, self._parent(runs))
-        runs.log(run, metrics=metrics)
+        runs.log(run, metrics=metric_columns(model) | metrics)
         if saved:
             runs.attach_model(run, saved)
         runs.end(run)

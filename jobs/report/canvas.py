@@ -16,6 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
+from gigamil.data.errors import printable
+
 INK, GREY, FAINT = "#1c2733", "#66727f", "#e6eaee"
 # Okabe and Ito's, which colour-blind readers can tell apart, and four more.
 COLOURS = (
@@ -60,7 +62,7 @@ def drawing() -> Iterator[None]:
 
 def short(name: str) -> str:
     """A user's name for something on one line and without what XML forbids."""
-    name = "".join(each if each.isprintable() else " " for each in name)
+    name = printable(name)
     half = LONGEST_NAME // 2
     return name if len(name) <= LONGEST_NAME else f"{name[: half - 1]}…{name[-half:]}"
 

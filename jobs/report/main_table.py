@@ -18,16 +18,17 @@ _SPECIAL = {each: f"\\{each}" for each in "&%$#_{}"} | {
 }
 
 
+def metric_columns(model: Summary) -> dict[str, Any]:
+    columns: dict[str, Any] = {}
+    for name, figure in model["metrics"].items():
+        low, high = figure["interval"] or (None, None)
+        columns |= {name: figure["mean"], f"{name}_low": low, f"{name}_high": high}
+        columns |= {f"{name}_sd": figure["sd"], f"{name}_folds": figure["folds"]}
+    return columns
+
+
 def csv_rows(summary: Summary) -> list[dict[str, Any]]:
-    rows = []
-    for label, model in summary["models"].items():
-        row = {"model": label}
-        for name, figure in model["metrics"].items():
-            low, high = figure["interval"] or (None, None)
-            row |= {name: figure["mean"], f"{name}_low": low, f"{name}_high": high}
-            row |= {f"{name}_sd": figure["sd"], f"{name}_folds": figure["folds"]}
-        rows.append(row)
-    return rows
+    return [{"model": label} | metric_columns(model) for label, model in summary["models"].items()]
 
 
 def latex(rows: Rows) -> str:

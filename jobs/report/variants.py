@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from gigamil.jobs.flat_settings import differing, flat
 from gigamil.jobs.report.tables import Rows, Summary, figure, metric_name, number, with_interval
 
 MOST_COMPARED, MOST_DRAWN, MOST_EXPLAINED = 60, 10, 3
@@ -48,29 +49,20 @@ def wins(summary: Summary) -> Counter[str]:
 
 def families(summary: Summary) -> Iterator[tuple[str, Rows]]:
     """For each architecture that ran more than once, a table of the settings that differ."""
-    found: dict[str, dict[str, dict[str, Any]]] = defaultdict(dict)
+    found: dict[str, dict[str, dict[str, str]]] = defaultdict(dict)
     # The `.best` models come last, and have no settings of their own.
     for label, model in zip(summary["models"], summary["config"]["models"], strict=False):
         swept = summary["sweep"].get(label, {}).get("settings", {})
         outer = {k: v for k, v in swept.items() if k.partition(".")[0] not in ("models", "train")}
-        found[model["name"]][label] = dict(_flat(outer | model | {"id": None}))
+        found[model["name"]][label] = flat(outer | model | {"id": None}, text=_setting)
     for name, members in found.items():
         if len(members) > 1:
             yield name, _table(summary, members)
 
 
-def _flat(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in tree.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value
-
-
-def _table(summary: Summary, members: Mapping[str, Mapping[str, Any]]) -> Rows:
+def _table(summary: Summary, members: Mapping[str, Mapping[str, str]]) -> Rows:
     main, first, won = summary["comparisons"]["metric"], next(iter(members)), wins(summary)
-    keys = dict.fromkeys(key for settings in members.values() for key in settings)
-    differing = [key for key in keys if len({str(s.get(key)) for s in members.values()}) > 1]
+    keys = differing(list(members.values()))
     pairs = {p["second"]: p for p in summary["comparisons"]["pairs"] if p["first"] == first}
 
     def gain(label: str) -> str:
@@ -81,9 +73,9 @@ def _table(summary: Summary, members: Mapping[str, Mapping[str, Any]]) -> Rows:
 
     is_swept = any(label in won for label in members)
     measures = [f"Validation {metric_name(main)}", f"Test {metric_name(main)}", "Against the first"]
-    return [["Model", *differing, *measures, *["Folds won"] * is_swept]] + [
+    return [["Model", *keys, *measures, *["Folds won"] * is_swept]] + [
         [
-            *(label, *(_setting(settings.get(key)) for key in differing)),
+            *(label, *(settings.get(key, "none") for key in keys)),
             number(validation(summary, label)),
             *(figure(summary["models"][label]["metrics"][main]), gain(label)),
             *[str(won[label])] * is_swept,
@@ -95,6 +87,4 @@ def _table(summary: Summary, members: Mapping[str, Mapping[str, Any]]) -> Rows:
 def _setting(value: Any) -> str:
     if isinstance(value, list | tuple):
         return ", ".join(map(_setting, value))
-    return (
-        "none" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-    )
+    return str(value).lower() if isinstance(value, bool) else str(value)

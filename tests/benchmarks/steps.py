@@ -15,7 +15,15 @@ import numpy as np
 import torch
 from baseline_models import MODELS
 from baseline_pipeline import descend
-from baseline_timing import WIDTH, Comparison, Stopwatch, matrix_rate, run_side, tile_features
+from baseline_timing import (
+    WIDTH,
+    Comparison,
+    Stopwatch,
+    duration,
+    matrix_rate,
+    run_side,
+    tile_features,
+)
 from harness import CORES
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -32,7 +40,7 @@ from gigamil.models.tasks import Classification
 from gigamil.models.training import Example, FoldJob, train_fold
 
 # Ranger's first five steps differ from the rest.
-WARM_UP = {"tod_mil": 6, "dgr_mil": 1}
+WARM_UP = {"tod_mil": 6, "transmil": 6}
 GPU_WARM_UP = 20
 MORE_BAGS_THAN_ARE_TIMED = 50_000
 
@@ -45,7 +53,7 @@ def one_bag(tiles):
 
 
 def stopwatch(name, seconds, device):
-    return Stopwatch(WARM_UP[name] if device == "cpu" else GPU_WARM_UP, seconds, device)
+    return Stopwatch(WARM_UP.get(name, 1) if device == "cpu" else GPU_WARM_UP, seconds, device)
 
 
 def baseline(name, tiles, precision, device, seconds):
@@ -76,7 +84,7 @@ def ours(name, tiles, precision, device, seconds):
             if watch.lap():
                 raise TimeIsUpError
 
-    model = MODEL_CONFIGS[name]()
+    model = MODEL_CONFIGS[name](name=name)
     train = model.training(TrainConfig(preset="paper", epochs=1, precision=precision))
     with tempfile.TemporaryDirectory() as folder, contextlib.suppress(TimeIsUpError):
         stored = Selection(Entry(Path(folder) / "bag"))
@@ -132,6 +140,12 @@ def main():
         pairs += [("float32", "bfloat16"), ("bfloat16", "bfloat16")]
     for line in given.lines:
         name, tiles = line.split(":")[0], int(line.split(":")[1])
+        if name not in MODELS:  # No literal version stands beside it.
+            mine = side(ours, name, tiles, hardware.precision, hardware.device, given.seconds)
+            batch = MODEL_CONFIGS[name](name=name).training(TrainConfig(preset="paper")).batch
+            work = f"`{name}` step, {batch} × {tiles:,} tiles"
+            table.row(work, "", duration(mine.seconds), "", "", mine.measured.memory, "")
+            continue
         batch = MODELS[name].batch
         work, flops = f"`{name}` step, {batch} × {tiles:,} tiles", batch * flops_a_bag(name, tiles)
         for their_type, our_type in pairs:
